@@ -1,0 +1,28 @@
+# Every target sets up what it needs in .venv. Requires Python 3.10+, make and a C compiler.
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+export PATH := $(abspath $(BIN)):$(PATH)
+
+.PHONY: build demo test lint
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q cmake ninja 'scikit-build-core>=1.0' \
+		'nvidia-cuda-runtime==13.0.*' 'nvidia-cuda-crt==13.0.*' 'nvidia-nvml-dev==13.0.*'
+	$(BIN)/pip install -q --no-build-isolation -C cmake.define.RAYQUOTA_WERROR=ON -e '.[dev]'
+	touch $@
+
+build: $(VENV)/.installed
+	cmake --build build/editable
+
+demo: build
+	python examples/demo.py
+
+test: build
+	pytest
+
+lint: build
+	ruff check .
+	ruff format --check .
+	mypy
