@@ -7,7 +7,8 @@ include_directories(${CMAKE_CURRENT_SOURCE_DIR} ${CMAKE_CURRENT_BINARY_DIR})
 set(generated
     driver_stubs.c driver_twins.c driver_errors.inc
     driver_13000.c driver_13000.map driver_12020.c driver_12020.map
-    nvml_stubs.c nvml_errors.inc)
+    nvml_stubs.c nvml_errors.inc
+    runtime_stubs.c runtime_twins.c runtime_errors.inc runtime_calls.inc runtime_lookups.inc)
 list(TRANSFORM nvidia_wheels PREPEND -I OUTPUT_VARIABLE header_flags)
 add_custom_command(
   OUTPUT ${generated}
@@ -52,3 +53,13 @@ foreach(version 13000 12020)
            driver_${version}.c $<TARGET_OBJECTS:simulator_driver>)
   export_only(simulator_cuda_${version} ${CMAKE_CURRENT_BINARY_DIR}/driver_${version}.map)
 endforeach()
+
+# Programs ask for these libraries' symbols at a version that is the soname.
+function(versioned_stand_in target soname)
+  stand_in(${target} ${soname} ${ARGN})
+  file(CONFIGURE OUTPUT ${soname}.map CONTENT "${soname} { global: *; };")
+  export_only(${target} ${CMAKE_CURRENT_BINARY_DIR}/${soname}.map)
+endfunction()
+
+file(GLOB runtime CONFIGURE_DEPENDS runtime/*.c)
+versioned_stand_in(simulator_runtime libcudart.so.13 ${runtime} runtime_stubs.c runtime_twins.c)

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 DRIVER_VERSIONS = (13000, 12020)
+INTERNAL = "__CUDA_API_VERSION_INTERNAL"  # declares every version of every call
 TWIN = re.compile(r"_pt(sz|ds)$")
 WEAK = '__attribute__((weak, visibility("default")))'
 
@@ -45,9 +46,10 @@ def stubs(names: Iterable[str], error: int) -> Iterator[str]:
             yield f"{WEAK} int {name}(void) {{ return {error}; }}"
 
 
-def twins(functions: dict[str, str], result: str) -> Iterator[str]:
+def twins(source: str, result: str, header: str) -> Iterator[str]:
     """Each _ptsz or _ptds twin is its legacy call, with stream 0 meaning the thread's own."""
-    for name, parameters in functions.items():
+    yield f'#include "{header}"'
+    for name, parameters in declarations(source, result).items():
         if TWIN.search(name):
             arguments = ", ".join(re.findall(r"(\w+)\s*(?:,|$)", parameters))
             yield f"""{WEAK} {result} {name}({parameters}) {{
@@ -71,7 +73,7 @@ def driver_forms(symbols: Iterable[str]) -> list[Form]:
     variants = defaultdict(list)
     for symbol in sorted(symbol for symbol in symbols if not TWIN.search(symbol)):
         variants[re.sub(r"_v\d$", "", symbol)].append(symbol)
-    typedefs = preprocess("cudaTypedefs.h", "__CUDA_API_VERSION_INTERNAL")
+    typedefs = preprocess("cudaTypedefs.h", INTERNAL)
     versions = defaultdict(set)
     for name, version, twin in re.findall(r"\*\s*PFN_(\w+?)_v(\d{4,})(_pt..)?\)", typedefs):
         versions[name].add((int(version), twin))
@@ -96,11 +98,11 @@ def driver_table(forms: list[Form], driver_version: int) -> Iterator[str]:
 
 
 def driver_files() -> Iterator[tuple[str, Iterable[str]]]:
-    source = preprocess("cuda.h", "__CUDA_API_VERSION_INTERNAL")
+    source = preprocess("cuda.h", INTERNAL)
     functions = declarations(source, "CUresult")
     forms = driver_forms(functions)
     yield "driver_stubs.c", stubs(functions, error=801)
-    yield "driver_twins.c", ['#include "driver/driver.h"', *twins(functions, "CUresult")]
+    yield "driver_twins.c", twins(source, "CUresult", "driver/driver.h")
     yield "driver_errors.inc", errors(source, "CUDA_(?:ERROR_|(?=SUCCESS))")
     for version in DRIVER_VERSIONS:
         present = [form for form in forms if form.version <= version]
@@ -115,8 +117,34 @@ def nvml_files() -> Iterator[tuple[str, Iterable[str]]]:
     yield "nvml_errors.inc", errors(source, "NVML_(?:ERROR_|(?=SUCCESS))")
 
 
+def runtime_lookups() -> tuple[list[str], list[str]]:
+    """The calls that NVIDIA's runtime asks the driver for, and the rows that fetch them."""
+    forms = driver_forms(declarations(preprocess("cuda.h", INTERNAL), "CUresult"))
+    calls, rows = {}, []
+    for line in Path(__file__).with_name("cudart-lookups.tsv").read_text().splitlines()[1:]:
+        name, version, flags = line.split("\t")
+        fits = [f for f in forms if f.name == name and f.version <= int(version)]
+        place = "UNUSED"  # graphics interop, whose headers are not read
+        if fits:
+            symbol = TWIN.sub("", fits[-1].symbol)
+            calls[symbol], place = f"CALL({symbol})", f"AT({symbol})"
+        rows.append(f'{{"{name}", {version}, {flags}, {place}}},')
+    return list(calls.values()), rows
+
+
+def runtime_files() -> Iterator[tuple[str, Iterable[str]]]:
+    source = preprocess("cuda_runtime_api.h")
+    per_thread = preprocess("cuda_runtime_api.h", "CUDA_API_PER_THREAD_DEFAULT_STREAM")
+    calls, rows = runtime_lookups()
+    yield "runtime_stubs.c", stubs(declarations(source, "cudaError_t"), error=801)
+    yield "runtime_twins.c", twins(per_thread, "cudaError_t", "runtime/runtime.h")
+    yield "runtime_errors.inc", errors(source, "cuda(?:Error(?!_)|(?=Success))")
+    yield "runtime_calls.inc", calls
+    yield "runtime_lookups.inc", rows
+
+
 def main() -> None:
-    for files in (driver_files, nvml_files):
+    for files in (driver_files, nvml_files, runtime_files):
         for name, lines in files():
             Path(sys.argv[1], name).write_text("\n".join(lines) + "\n")
 

@@ -49,6 +49,7 @@ void context_delete_objects(struct context *context)
     while (context->objects.first)
         object_delete(ITEM(context->objects.first, object, siblings));
     context->legacy_stream = NULL;
+    pools_see_context(context);
 }
 
 static CUresult activate(struct context *context)
@@ -72,7 +73,7 @@ static void deactivate(struct context *context)
         linear_free(ITEM(context->blocks.first, block, siblings));
     device_give(context->device, machine->context_cost + context->local_memory);
     device_count_context(context->device, -1);
-    context->local_memory = 0;
+    context->local_memory = context->peers = 0;
     context->active = false;
 }
 
@@ -283,6 +284,30 @@ CUresult cuCtxGetDevice_v2(CUdevice *ordinal, CUcontext handle) { QUERY(handle, 
 CUresult cuCtxGetFlags(unsigned *flags) { QUERY(NULL, flags, context->flags); }
 CUresult cuCtxGetId(CUcontext handle, unsigned long long *id) { QUERY(handle, id, context->id); }
 CUresult cuCtxGetApiVersion(CUcontext handle, unsigned *version) { QUERY(handle, version, 3020); }
+
+CUresult cuCtxGetStreamPriorityRange(int *least, int *greatest)
+{
+    if (least)
+        *least = 0;
+    if (greatest)
+        *greatest = HIGHEST_PRIORITY;
+    return CUDA_SUCCESS;
+}
+
+static CUresult set_peer_access(CUcontext peer_handle, bool enabled)
+{
+    ENTER();
+    CURRENT_CONTEXT(context);
+    CONTEXT(peer, peer_handle);
+    REQUIRE(peer->device != context->device && !machine->mig, CUDA_ERROR_PEER_ACCESS_UNSUPPORTED);
+    uint32_t bit = 1u << peer->device->ordinal;
+    REQUIRE(enabled == !(context->peers & bit), enabled ? CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED
+                                                        : CUDA_ERROR_PEER_ACCESS_NOT_ENABLED);
+    ANSWER(&context->peers, context->peers ^ bit);
+}
+
+CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned flags) { return set_peer_access(peer, true); }
+CUresult cuCtxDisablePeerAccess(CUcontext peer) { return set_peer_access(peer, false); }
 
 /* Limits */
 

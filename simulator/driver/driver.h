@@ -54,7 +54,7 @@
     struct type *name = object_find((uintptr_t)(handle), KIND_##type); \
     REQUIRE(name, error)
 
-enum { MULTIPROCESSORS = 108, THREADS_PER_MULTIPROCESSOR = 2048, ALIGNMENT = 512 };
+enum { MULTIPROCESSORS = 108, THREADS_PER_MULTIPROCESSOR = 2048, ALIGNMENT = 512, HIGHEST_PRIORITY = -5 };
 
 /* No card is this large, and sums of such sizes can't overflow. */
 #define MAX_BYTES ((size_t)1 << 44)
@@ -98,7 +98,7 @@ void delay_context(void);
 enum kind {
     KIND_context, KIND_stream, KIND_event, KIND_pool, KIND_physical, KIND_array, KIND_mipmap,
     KIND_graph, KIND_node, KIND_executable, KIND_user_object, KIND_module, KIND_function,
-    KIND_resources,
+    KIND_resources, KIND_green,
 };
 
 struct object {
@@ -147,7 +147,7 @@ struct block {
     uint64_t id;
     union {
         unsigned host_flags;
-        struct ipc_import *import;
+        struct { uint64_t key; int opens; } import;
         struct mapping **pages;
         struct pool *pool;
         struct region *region;
@@ -173,10 +173,12 @@ struct context {
     unsigned flags, multiprocessors;
     uint64_t id;
     size_t limits[CU_LIMIT_MAX];
-    size_t local_memory;
+    size_t local_memory, code_bytes;
     struct list objects, blocks;
     struct heap small, small_managed, small_host;
     struct stream *legacy_stream;
+    struct green *green;
+    uint32_t peers; /* a bit for each ordinal */
 };
 
 static inline struct context *memory_owner(struct context *context)
@@ -195,6 +197,7 @@ CUresult context_grow_stack(struct context *, size_t bytes_per_thread);
 /* linear.c */
 
 void linear_free(struct block *);
+CUresult device_memory_free(CUdeviceptr, struct stream *stream_or_null);
 
 /* virtual.c */
 
@@ -224,6 +227,11 @@ void ipc_forget(struct block *);
 /* pool.c */
 
 void pool_free(struct block *, struct stream *stream_or_null);
+
+/* The host has seen work complete: all of a context's, or one stream's up to a moment. */
+void pools_see_context(struct context *);
+void pools_see_stream(uint64_t stream_id, uint64_t moment);
+void pools_release_excess(void);
 
 /* graph_memory.c */
 

@@ -86,27 +86,32 @@ CUresult cuMemAllocManaged(CUdeviceptr *address, size_t size, unsigned flags)
     return allocate_linear(address, size, USE_MANAGED, 0);
 }
 
-CUresult cuMemFree_v2(CUdeviceptr address)
+CUresult device_memory_free(CUdeviceptr address, struct stream *stream)
 {
-    ENTER();
     if (!address)
         return CUDA_SUCCESS;
     struct block *block = block_at(address);
     VALID(block);
-    TRY(capture_check_unsafe_call());
     switch (block->use) {
     case USE_LINEAR:
     case USE_MANAGED:
         linear_free(block);
         return CUDA_SUCCESS;
     case USE_POOL:
-        pool_free(block, NULL);
+        pool_free(block, stream);
         return CUDA_SUCCESS;
     case USE_GRAPH:
         return graph_memory_free(block);
     default:
         return CUDA_ERROR_INVALID_VALUE;
     }
+}
+
+CUresult cuMemFree_v2(CUdeviceptr address)
+{
+    ENTER();
+    TRY(capture_check_unsafe_call());
+    return device_memory_free(address, NULL);
 }
 
 CUresult cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes)

@@ -1,0 +1,20 @@
+/* Registration, tuning and permissions, which change nothing where no kernel runs. */
+#include "ignore.h"
+
+IGNORE(__cudaInitModule)
+IGNORE(__cudaRegisterFatBinaryEnd)
+IGNORE(__cudaRegisterFunction)
+IGNORE(__cudaRegisterHostVar)
+IGNORE(__cudaRegisterVar)
+IGNORE(__cudaUnregisterFatBinary)
+IGNORE(cudaDeviceSetCacheConfig)
+IGNORE(cudaFuncSetAttribute)
+IGNORE(cudaFuncSetCacheConfig)
+IGNORE(cudaKernelSetAttributeForDevice)
+IGNORE(cudaMemAdvise)
+IGNORE(cudaMemPoolSetAccess)
+IGNORE(cudaMemPrefetchAsync)
+IGNORE(cudaProfilerStart)
+IGNORE(cudaProfilerStop)
+IGNORE(cudaSetDeviceFlags)
+IGNORE(cudaStreamSetAttribute)
