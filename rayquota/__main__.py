@@ -1,0 +1,3 @@
+from rayquota.cli import main
+
+main()

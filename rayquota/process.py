@@ -1,0 +1,135 @@
+"""Running a user's command as if rayquota weren't there: same terminal, signals and exit status."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import NoReturn
+
+_ENDING = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
+_FORWARDED = _ENDING | {signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH, signal.SIGALRM}
+_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+_FROM_THE_KERNEL = 0x80  # SI_KERNEL: as for Ctrl-C, which the terminal sent the command too
+_PR_SET_CHILD_SUBREAPER = 36
+_GRACE_SECONDS = 5
+
+
+def replace_with(command: Sequence[str], environ: Mapping[str, str]) -> NoReturn:
+    """Become `command`."""
+    for number in _IGNORED_BY_PYTHON:
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], list(command), environ)
+    except (OSError, ValueError) as error:
+        _exit_unable(command, error)
+
+
+def _exit_unable(command: Sequence[str], error: OSError | ValueError) -> NoReturn:
+    reason = error.strerror if isinstance(error, OSError) else "the name is empty"
+    print(f"rayquota: cannot run {command[0]!r}: {reason}", file=sys.stderr)
+    sys.exit(126 if isinstance(error, PermissionError) else 127)  # as a shell would
+
+
+def exit_like(status: int) -> NoReturn:
+    """End as a command with this status did: negative means killed by that signal."""
+    if status < 0:
+        import resource
+
+        sys.stdout.flush()
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with suppress(OSError):  # SIGKILL has no other disposition
+            signal.signal(-status, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
+        signal.raise_signal(-status)
+    sys.exit(status if status >= 0 else 128 - status)
+
+
+def describe(status: int) -> str:
+    """How a command ended, to follow its name in a sentence."""
+    if status >= 0:
+        return f"exited with status {status}"
+    return f"was ended by signal {-status} ({signal.strsignal(-status)})"
+
+
+class Supervisor:
+    """Runs commands as children, passing signals on, and adopts whatever they leave behind.
+
+    Create it before any thread starts, since it takes signals by blocking them.
+    """
+
+    def __init__(self) -> None:
+        self.interrupted = False
+        """Whether we have been asked to end."""
+        self.timed_out = False
+        self._child: int | None = None
+        self._status = 0
+        wanted = {number for number in _FORWARDED if signal.getsignal(number) != signal.SIG_IGN}
+        self._signals = wanted | {signal.SIGCHLD}
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._signals)
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
+
+    def run(
+        self, command: Sequence[str], environ: Mapping[str, str], timeout: float | None = None
+    ) -> int:
+        """Run `command` to its end, or end its whole tree after `timeout`. Returns its status."""
+        try:
+            self._child = os.posix_spawnp(
+                command[0],
+                list(command),
+                environ,
+                setsigmask=self._mask,
+                setsigdef=_IGNORED_BY_PYTHON,
+            )
+        except (OSError, ValueError) as error:
+            _exit_unable(command, error)
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        while self._child:
+            if time.monotonic() >= deadline:
+                self.timed_out = True
+                self.end_descendants()
+            self.pause(min(max(deadline - time.monotonic(), 0), 3600))
+        return self._status
+
+    def pause(self, seconds: float) -> None:
+        """Wait for a signal or a child's end, for up to `seconds`."""
+        event = signal.sigtimedwait(self._signals, seconds)
+        if event and event.si_signo in self._signals - {signal.SIGCHLD}:
+            self.interrupted |= event.si_signo in _ENDING
+            if self._child and event.si_code != _FROM_THE_KERNEL:
+                os.kill(self._child, event.si_signo)
+        with suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] == self._child:
+                    self._child, self._status = None, os.waitstatus_to_exitcode(ended[1])
+
+    def end_descendants(self) -> None:
+        """End every process that our commands started: politely at first."""
+        deadline = time.monotonic() + _GRACE_SECONDS
+        asked: set[int] = set()
+        while left := _descendants():
+            overdue = time.monotonic() > deadline
+            for pid in left if overdue else left - asked:
+                with suppress(ProcessLookupError, PermissionError):
+                    os.kill(pid, signal.SIGKILL if overdue else signal.SIGTERM)
+            asked |= left
+            self.pause(0.05)
+            if time.monotonic() > deadline + _GRACE_SECONDS:
+                return  # stuck in the kernel, or another user's
+
+
+def _descendants() -> set[int]:
+    children: dict[int, list[int]] = {}
+    for pid in filter(str.isdecimal, os.listdir("/proc")):
+        with suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as file:
+            parent = int(file.read().rpartition(b")")[2].split()[1])
+            children.setdefault(parent, []).append(int(pid))
+    found = list(children.get(os.getpid(), []))
+    for descendant in found:
+        found += children.pop(descendant, [])
+    return set(found)

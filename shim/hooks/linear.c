@@ -1,0 +1,182 @@
+// Memory known by its address: plain, pitched and managed allocations, and freeing any pointer.
+//
+// The driver takes whole pages, and packs small allocations into shared ones. So the charge is
+// for the pages that an allocation's addresses touch, each counted once.
+#include "hooks/hooks.h"
+#include "pool.h"
+
+enum { LINEAR, POOLED };
+enum { ALIGNMENT = 512 };  // of an address, and of a pitch
+
+static PER_PROCESS struct table pointers;
+
+// Pages that are partly filled: `bytes` is how far, and `kind` whether more may be packed in.
+static PER_PROCESS struct table pages;
+
+// Adds or removes part of a page. Returns the page's size if that took or emptied it.
+static uint64_t count_part(struct record allocation, uint64_t start, uint64_t end, bool add) {
+    uint64_t size = devices[allocation.ordinal].page, bytes = round_up(end - start, ALIGNMENT);
+    struct record *page = table_find(&pages, start & -size);
+    if (add && !page) {
+        struct record opened = allocation;
+        opened.key = start & -size;
+        opened.bytes = bytes;
+        opened.kind = allocation.bytes < size;
+        table_put(&pages, opened);
+        return size;
+    }
+    if (!page) return 0;
+    page->bytes = add ? page->bytes + bytes : minus(page->bytes, bytes);
+    if (page->bytes) return 0;
+    table_remove(&pages, page);
+    return size;
+}
+
+static inline uint64_t count_pages(struct record allocation, bool add) {
+    uint64_t size = devices[allocation.ordinal].page;
+    uint64_t start = allocation.key, end = start + allocation.bytes;
+    uint64_t first = round_up(start, size), last = end & -size;
+    if (first > last) return count_part(allocation, start, end, add);
+    return last - first + (start < first ? count_part(allocation, start, first, add) : 0) +
+           (last < end ? count_part(allocation, last, end, add) : 0);
+}
+
+static inline void drop(struct record record) {
+    if (record.kind == LINEAR) {
+        device_refund(&devices[record.ordinal], count_pages(record, false));
+    } else {
+        struct pool *pool = record.object;
+        atomic_store_explicit(&pool->live, pool->live - 1, memory_order_relaxed);
+    }
+}
+
+// If the driver hands out an address that we still list, it was freed in a way we didn't see.
+static inline void add(struct record record) {
+    struct record stale = table_put(&pointers, record);
+    if (stale.key) drop(stale);
+}
+
+void pointers_add_pooled(CUdeviceptr address, struct pool *pool) {
+    atomic_store_explicit(&pool->live, pool->live + 1, memory_order_relaxed);
+    add((struct record){address, .object = pool, .kind = POOLED, .ordinal = pool->device->ordinal});
+}
+
+void pointers_drop_owned(struct owner owner) {
+    for (struct record *place = pointers.records; place < pointers.records + pointers.size; place++)
+        while (place->key && place->kind == LINEAR && owned_by(place, owner))
+            drop(table_take(&pointers, place->key));
+}
+
+// With under a page left in the quota, a small request may still fit in a page that we hold.
+static uint64_t least_pages(const struct claim *claim) {
+    uint64_t size = claim->device->page, bytes = round_up(claim->requested, ALIGNMENT);
+    if (bytes >= size) return UINT64_MAX;
+    bool room = false;
+    lock();
+    for (struct record *page = pages.records; !room && page < pages.records + pages.size; page++)
+        room = page->key && page->kind && page->ordinal == claim->device->ordinal &&
+               page->bytes + bytes <= size;
+    unlock();
+    return room ? 0 : UINT64_MAX;
+}
+
+static inline CUresult reserve(struct claim *claim) {
+    claim->least = least_pages;
+    CUresult result = claim_open(claim, ON_CURRENT_DEVICE);
+    return result ? result : claim_reserve(claim, round_up(claim->requested, claim->device->page));
+}
+
+static inline CUresult settle(struct claim *claim, CUresult result, CUdeviceptr *address,
+                              uint64_t bytes) {
+    if (result || !*address) return claim_fail(claim, result);
+    struct record record = {*address, .bytes = bytes, .ordinal = claim->device->ordinal};
+    CUcontext context = current_created_context();
+
+    lock();
+    record.owner = owner_number(claim->device, context);
+    add(record);
+    bool fits = claim_settle(claim, count_pages(record, true));
+    if (!fits) {
+        table_take(&pointers, record.key);
+        count_pages(record, false);
+    }
+    unlock();
+    if (fits) return CUDA_SUCCESS;
+
+    cuda()->cuMemFree_v2(*address);
+    *address = 0;
+    return claim_refuse(claim);
+}
+
+CUresult cuMemAlloc_v2(CUdeviceptr *address, size_t bytes) {
+    if (unlimited()) return cuda()->cuMemAlloc_v2(address, bytes);
+    struct claim claim = {.call = "cuMemAlloc", .requested = bytes};
+    CUresult result = reserve(&claim);
+    return result ? result : settle(&claim, cuda()->cuMemAlloc_v2(address, bytes), address, bytes);
+}
+
+CUresult cuMemAllocPitch_v2(CUdeviceptr *address, size_t *pitch, size_t width, size_t height,
+                            unsigned element) {
+    if (unlimited()) return cuda()->cuMemAllocPitch_v2(address, pitch, width, height, element);
+    struct claim claim = {.call = "cuMemAllocPitch",
+                          .requested = times(round_up(width, ALIGNMENT), height)};
+    CUresult result = reserve(&claim);
+    if (result) return result;
+    result = cuda()->cuMemAllocPitch_v2(address, pitch, width, height, element);
+    return settle(&claim, result, address, result ? 0 : *pitch * height);
+}
+
+// Managed pages can arrive on the card at any time, and can't be refused then. So all count now.
+CUresult cuMemAllocManaged(CUdeviceptr *address, size_t bytes, unsigned flags) {
+    if (unlimited()) return cuda()->cuMemAllocManaged(address, bytes, flags);
+    struct claim claim = {.call = "cuMemAllocManaged", .requested = bytes};
+    CUresult result = reserve(&claim);
+    if (result) return result;
+    lock();
+    claim.device->has_managed = true;
+    unlock();
+    return settle(&claim, cuda()->cuMemAllocManaged(address, bytes, flags), address, bytes);
+}
+
+// The record goes before the driver's call, as another thread may be given the address at once.
+// The charge goes after it, as until then the memory is still taken.
+static inline struct record begin_free(CUdeviceptr address) {
+    if (!address || !keeping_books()) return (struct record){0};
+    lock();
+    struct record record = table_take(&pointers, address);
+    if (record.key)
+        devices[record.ordinal].busy++;
+    else
+        graphs_forget_pointer(address);
+    unlock();
+    return record;
+}
+
+static inline CUresult end_free(struct record record, CUresult result) {
+    if (!record.key) return result;
+    lock();
+    devices[record.ordinal].busy--;
+    if (result)
+        add(record);
+    else
+        drop(record);
+    unlock();
+    return result;
+}
+
+CUresult cuMemFree_v2(CUdeviceptr address) {
+    struct record record = begin_free(address);
+    CUresult result = end_free(record, cuda()->cuMemFree_v2(address));
+    if (record.key) pools_refresh(&devices[record.ordinal]);  // this call synchronises
+    return result;
+}
+
+CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
+    struct record record = begin_free(address);
+    return end_free(record, cuda()->cuMemFreeAsync(address, stream));
+}
+
+CUresult cuMemFreeAsync_ptsz(CUdeviceptr address, CUstream stream) {
+    struct record record = begin_free(address);
+    return end_free(record, cuda()->cuMemFreeAsync_ptsz(address, stream));
+}

@@ -1,0 +1,102 @@
+// Memory that the driver takes unasked: contexts, modules and local memory.
+//
+// It is NVML's figure for this process, less what we have tracked. In a container, NVML may list
+// the host's PIDs, and a stranger's may equal ours. So an entry counts as ours only if it was
+// absent before our first context and present after it. Otherwise each context is estimated.
+#include <stdlib.h>
+
+#include "device.h"
+#include "hooks/hooks.h"
+#include "pool.h"
+
+// Routine measurements take at most a thousandth of the program's time.
+enum { REST_FACTOR = 1000 };
+#define SHORTEST_REST (20 * MILLISECOND)
+#define LONGEST_REST (5000 * MILLISECOND)
+
+bool nvml_handle(const char *uuid, nvmlDevice_t *handle) {
+    nvmlReturn_t result = nvml()->nvmlDeviceGetHandleByUUID(uuid, handle);
+    // We hold a reference of our own, so that the program's nvmlShutdown can't pull NVML away.
+    static PER_PROCESS _Atomic bool started;
+    if (!atomic_exchange(&started, true) || result == NVML_ERROR_UNINITIALIZED) {
+        nvml()->nvmlInit_v2();
+        result = nvml()->nvmlDeviceGetHandleByUUID(uuid, handle);
+    }
+    return result == NVML_SUCCESS;
+}
+
+// How many of the card's processes have our PID, or -1 if NVML won't say.
+static int entries_with_our_pid(const struct device *device, uint64_t *bytes) {
+    nvmlDevice_t handle;
+    if (!nvml_handle(device->uuid, &handle)) return -1;
+    unsigned count = 32;
+    nvmlProcessInfo_t *list = NULL;
+    nvmlReturn_t result = NVML_ERROR_INSUFFICIENT_SIZE;
+    for (int tries = 0; tries < 8 && result == NVML_ERROR_INSUFFICIENT_SIZE; tries++) {
+        free(list);
+        if (!(list = calloc(count *= 2, sizeof *list))) return -1;
+        result = nvml()->nvmlDeviceGetComputeRunningProcesses_v3(handle, &count, list);
+    }
+    int found = result == NVML_SUCCESS ? 0 : -1;
+    for (unsigned i = 0, pid = (unsigned)getpid(); found >= 0 && i < count; i++) {
+        if (list[i].pid != pid) continue;
+        *bytes = list[i].usedGpuMemory;
+        found++;
+    }
+    free(list);
+    return found;
+}
+
+void overhead_prepare(struct device *device) {
+    uint64_t bytes;
+    bool stranger = !primary_is_active(device->ordinal) && entries_with_our_pid(device, &bytes) > 0;
+    enum identity untested = UNTESTED;
+    atomic_compare_exchange_strong(&device->identity, &untested, stranger ? UNLISTED : LISTED);
+}
+
+static void set_overhead(struct device *device, uint64_t bytes, bool estimated) {
+    struct share *share = device->share;
+    uint32_t bit = UINT32_C(1) << device->index;
+    member.hold.slot->estimated = (member.hold.slot->estimated & ~bit) | (estimated ? bit : 0);
+    if (bytes > share->overhead) device_charge(device, bytes - share->overhead);
+    if (bytes < share->overhead) device_refund(device, share->overhead - bytes);
+    share->overhead = bytes;
+}
+
+COLD void overhead_measure(struct device *device, bool new_context) {
+    uint64_t start = nanoseconds(CLOCK_MONOTONIC);
+    device->measure_due = start + LONGEST_REST;  // spares other threads the same work
+
+    pools_refresh(device);
+    lock();
+    const struct share before = *device->share;
+    uint64_t changes = device->changes, claimed = device->claimed;
+    bool quiet = !device->busy;
+    unlock();
+
+    uint64_t figure = 0;
+    int entries = device->identity == LISTED ? entries_with_our_pid(device, &figure) : 0;
+    if (new_context && entries == 0) device->identity = UNLISTED;
+    bool measured = entries == 1 && figure != (uint64_t)NVML_VALUE_NOT_AVAILABLE;
+    bool primary = primary_is_active(device->ordinal);
+    pools_refresh(device);
+
+    lock();
+    unsigned contexts = device->contexts + primary;
+    if (measured) {
+        // Calls in flight may or may not be in NVML's figure, and managed memory may never be.
+        // Then all we learn is a lower bound.
+        uint64_t at_most = minus(before.used, before.overhead) + before.reserved +
+                           (device->claimed - claimed);
+        uint64_t overhead = minus(figure, at_most);
+        bool exact = quiet && !device->busy && device->changes == changes &&
+                     !(device->has_managed && contexts);
+        set_overhead(device, exact ? overhead : most_of(overhead, device->share->overhead), false);
+    } else if (entries >= 0 || !contexts || new_context || !device->share->overhead) {
+        set_overhead(device, times(contexts, member.hold.file->header.context_estimate), contexts);
+    }
+    unlock();
+
+    uint64_t now = nanoseconds(CLOCK_MONOTONIC), rest = (now - start) * REST_FACTOR;
+    device->measure_due = now + least_of(most_of(rest, SHORTEST_REST), LONGEST_REST);
+}

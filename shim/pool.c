@@ -1,0 +1,134 @@
+#include "pool.h"
+
+#include <stdlib.h>
+
+// The step that NVIDIA's pools are known for. A pool seen to grow by less corrects it.
+#define USUAL_STEP (32 * MIB)
+
+static PER_PROCESS struct pool *_Atomic pools;
+
+#define EACH_POOL(pool) for (struct pool *pool = pools; pool; pool = pool->next)
+
+struct pool *pool_find(CUmemoryPool handle) {
+    EACH_POOL(pool) if (pool->handle == handle && handle && !pool->destroyed) return pool;
+    return NULL;
+}
+
+static struct pool *find_graphs(int ordinal) {
+    EACH_POOL(pool) if (!pool->handle && pool->place == ordinal && !pool->destroyed) return pool;
+    return NULL;
+}
+
+static struct pool *find_unused(void) {
+    EACH_POOL(pool) if (pool->destroyed && !pool->charged && !pool->live && !pool->readers)
+        return pool;
+    struct pool *pool = calloc(1, sizeof *pool);
+    if (pool) {
+        pool->destroyed = true;
+        pool->next = pools;
+        pools = pool;
+    }
+    return pool;
+}
+
+struct pool *pool_add(CUmemoryPool handle, int place) {
+    lock();
+    struct pool *pool = handle ? pool_find(handle) : find_graphs(place);
+    if (!pool && (pool = find_unused())) {
+        pool->handle = handle;
+        pool->place = place;
+        pool->device = NULL;
+        pool->step = USUAL_STEP;
+        pool->version++;
+        pool->destroyed = false;
+    }
+    unlock();
+    return pool;
+}
+
+struct pool *pool_of_graphs(struct device *device) {
+    struct pool *pool = find_graphs(device->ordinal);
+    if (!pool) pool = pool_add(NULL, device->ordinal);
+    if (pool && !pool->device) pool->device = device;
+    return pool;
+}
+
+// A destroyed pool can't be asked. It keeps its memory until its last allocation is freed.
+static uint64_t reserved_now(struct pool *pool) {
+    cuuint64_t bytes = pool->charged;
+    if (pool->destroyed) return pool->live ? bytes : 0;
+    if (pool->handle)
+        cuda()->cuMemPoolGetAttribute(pool->handle, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &bytes);
+    else
+        cuda()->cuDeviceGetGraphMemAttribute(pool->place, CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT,
+                                             &bytes);
+    return bytes;
+}
+
+void pool_read_and_lock(struct pool *pool) {
+    uint64_t bytes;
+    for (;; unlock()) {
+        uint64_t version = pool->version;
+        bytes = reserved_now(pool);
+        lock();
+        if (version == pool->version || bytes == pool->charged) break;
+    }
+    atomic_store_explicit(&pool->version, pool->version + 1, memory_order_release);
+    if (bytes == pool->charged) return;
+    if (bytes > pool->charged)
+        device_charge(pool->device, bytes - pool->charged);
+    else
+        device_refund(pool->device, pool->charged - bytes);
+    pool->charged = bytes;
+    while (bytes % pool->step) pool->step /= 2;
+}
+
+// Our own threads' reservations are left out: what they took may be in the pool's charge already.
+bool pool_overdrawn(const struct claim *claim, uint64_t before) {
+    if (minus(claim->pool->charged, before) <= claim->reserved) return false;
+    hold_reap(&member.hold);
+    const struct device *device = claim->device;
+    uint64_t in_flight = minus(device->card->reserved, device->share->reserved);
+    return plus(device->card->used, in_flight) > device->limit;
+}
+
+void pool_refresh(struct pool *pool) {
+    pool->readers++;
+    if (pool->device) {
+        pool_read_and_lock(pool);
+        unlock();
+    }
+    pool->readers--;
+}
+
+uint64_t pool_spare(struct pool *pool) {
+    cuuint64_t used = pool->handle ? UINT64_MAX : pool->live;
+    pool->readers++;
+    if (pool->handle && !pool->destroyed)
+        cuda()->cuMemPoolGetAttribute(pool->handle, CU_MEMPOOL_ATTR_USED_MEM_CURRENT, &used);
+    pool->readers--;
+    pool_refresh(pool);
+    return minus(pool->charged, used);
+}
+
+void pool_trim(struct pool *pool) {
+    pool->readers++;
+    if (!pool->handle)
+        cuda()->cuDeviceGraphMemTrim(pool->place);
+    else if (!pool->destroyed)
+        cuda()->cuMemPoolTrimTo(pool->handle, 0);
+    pool->readers--;
+    pool_refresh(pool);
+}
+
+void pools_refresh(struct device *device) {
+    EACH_POOL(pool) if (pool->charged && pool->device == device) pool_refresh(pool);
+}
+
+void pools_trim(struct device *device, uint64_t shortfall, const struct pool *except) {
+    if (!shortfall) return;
+    uint64_t spare = 0;
+    EACH_POOL(pool) if (pool->device == device && pool != except) spare += pool_spare(pool);
+    if (spare < shortfall) return;
+    EACH_POOL(pool) if (pool->device == device && pool != except && pool->charged) pool_trim(pool);
+}
