@@ -1,0 +1,1 @@
+"""Proves, on this node's own cards, that quotas are enforced."""
