@@ -17,7 +17,7 @@ VARIABLE = "RAYQUOTA_SIMULATOR"
 
 _LIBRARIES = Path(__file__).parent / "lib" / "simulator"
 # A wheel's RPATH beats LD_LIBRARY_PATH, so what stands in for a wheel's library is preloaded.
-_PRELOADED = ("libcudart.so.13",)
+_PRELOADED = ("libcudart.so.13", "libcublas-stand-in.so.1", "libnccl.so.2")
 _DRIVER_VERSIONS = (13000, 12020)
 _PID_VIEWS = ("local", "host", "mixed")
 _MAX_CARDS = 32

@@ -54,12 +54,11 @@ foreach(version 13000 12020)
   export_only(simulator_cuda_${version} ${CMAKE_CURRENT_BINARY_DIR}/driver_${version}.map)
 endforeach()
 
-# Programs ask for these libraries' symbols at a version that is the soname.
-function(versioned_stand_in target soname)
-  stand_in(${target} ${soname} ${ARGN})
-  file(CONFIGURE OUTPUT ${soname}.map CONTENT "${soname} { global: *; };")
-  export_only(${target} ${CMAKE_CURRENT_BINARY_DIR}/${soname}.map)
-endfunction()
-
 file(GLOB runtime CONFIGURE_DEPENDS runtime/*.c)
-versioned_stand_in(simulator_runtime libcudart.so.13 ${runtime} runtime_stubs.c runtime_twins.c)
+stand_in(simulator_runtime libcudart.so.13 ${runtime} runtime_stubs.c runtime_twins.c)
+export_only(simulator_runtime ${CMAKE_CURRENT_SOURCE_DIR}/runtime/versions.map)
+
+stand_in(simulator_cublas libcublas-stand-in.so.1 cublas/cublas.c)
+
+stand_in(simulator_nccl libnccl.so.2 nccl/collective.c nccl/communicator.c nccl/reduce.c)
+target_link_libraries(simulator_nccl PRIVATE simulator_runtime)
