@@ -152,7 +152,8 @@ int books_export(struct books *books, int holder, int card, uint64_t bytes)
 {
     uint64_t ticket = new_ticket(books, HOLDER_EXPORT);
     struct flock lock = ticket_lock(ticket);
-    int file = openat(books->directory, export_name(ticket).text, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+    int file =
+        openat(books->directory, export_name(ticket).text, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
     if (file < 0)
         return -1;
     int export = NO_HOLDER;
@@ -218,6 +219,7 @@ int books_processes(struct books *books, int card, struct usage list[MAX_HOLDERS
     }
     for (int index = 0; index < holder_count; index++)
         if (kind_of(shared->holders[index].ticket) == HOLDER_EXPORT)
-            add_export(list, count, shared->holders[index].whose, account_bytes(shared, index, card));
+            add_export(list, count, shared->holders[index].whose,
+                       account_bytes(shared, index, card));
     return count;
 }

@@ -27,7 +27,10 @@ static struct books *map_books(const char *directory, int flags)
 
 struct books *books_create(const char *directory) { return map_books(directory, O_CREAT | O_EXCL); }
 
-struct books *books_open(const char *directory) { return directory ? map_books(directory, 0) : NULL; }
+struct books *books_open(const char *directory)
+{
+    return directory ? map_books(directory, 0) : NULL;
+}
 
 void books_close(struct books *books)
 {

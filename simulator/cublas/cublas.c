@@ -20,15 +20,15 @@ struct heuristic {
     int reserved[4];
 };
 
-#define BLANK_OBJECT(create, destroy, size)                       \
-    EXPORT int create(void **object)                              \
-    {                                                             \
+#define BLANK_OBJECT(create, destroy, size)                          \
+    EXPORT int create(void **object)                                 \
+    {                                                                \
         return (*object = calloc(1, size)) ? SUCCESS : ALLOC_FAILED; \
-    }                                                             \
-    EXPORT int destroy(void *object)                              \
-    {                                                             \
-        free(object);                                             \
-        return SUCCESS;                                           \
+    }                                                                \
+    EXPORT int destroy(void *object)                                 \
+    {                                                                \
+        free(object);                                                \
+        return SUCCESS;                                              \
     }
 
 BLANK_OBJECT(cublasCreate_v2, cublasDestroy_v2, HANDLE_SIZE)
@@ -65,7 +65,10 @@ IGNORE(cublasLtMatmulPreferenceSetAttribute)
 IGNORE(cublasLtMatrixLayoutSetAttribute)
 
 #define IGNORE_EVERY_TYPE(name) \
-    IGNORE(cublasS##name) IGNORE(cublasD##name) IGNORE(cublasC##name) IGNORE(cublasZ##name)
+    IGNORE(cublasS##name)       \
+    IGNORE(cublasD##name)       \
+    IGNORE(cublasC##name)       \
+    IGNORE(cublasZ##name)
 
 IGNORE_EVERY_TYPE(gemm_v2)
 IGNORE_EVERY_TYPE(gemmBatched)

@@ -120,7 +120,8 @@ static struct block *find_gap(struct heap *heap, size_t size)
         if (ITEM(link, block, siblings)->size >= size)
             return ITEM(link, block, siblings);
     uint64_t larger = heap->filled_bins >> bin >> 1;
-    return larger ? ITEM(heap->gaps[bin + 1 + __builtin_ctzll(larger)].first, block, siblings) : NULL;
+    return larger ? ITEM(heap->gaps[bin + 1 + __builtin_ctzll(larger)].first, block, siblings)
+                  : NULL;
 }
 
 struct block *heap_take(struct heap *heap, size_t size, enum use use)

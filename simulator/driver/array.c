@@ -22,7 +22,7 @@ struct binding {
     struct physical *physical;
 };
 
-#define ARRAY(name, handle, kind)                               \
+#define ARRAY(name, handle, kind)                                \
     struct array *name = object_find((uintptr_t)(handle), kind); \
     REQUIRE(name, CUDA_ERROR_INVALID_HANDLE)
 
@@ -82,7 +82,7 @@ static void unbind(struct binding *binding)
 static void release_array(void *itself)
 {
     struct array *array = itself;
-    EACH_LINK(link, &array->bindings)
+    EACH_LINK (link, &array->bindings)
         unbind(ITEM(link, binding, siblings));
     for (unsigned level = 0; level < array->level_count; level++)
         if (array->levels[level])
@@ -91,7 +91,8 @@ static void release_array(void *itself)
         device_give(array->device, array->size);
 }
 
-static CUresult create(void *handle, enum kind kind, const CUDA_ARRAY3D_DESCRIPTOR *shape, unsigned levels)
+static CUresult create(void *handle, enum kind kind, const CUDA_ARRAY3D_DESCRIPTOR *shape,
+                       unsigned levels)
 {
     delay_allocation();
     ENTER();
@@ -103,7 +104,8 @@ static CUresult create(void *handle, enum kind kind, const CUDA_ARRAY3D_DESCRIPT
     REQUIRE(element_size(shape), CUDA_ERROR_NOT_SUPPORTED);
     TRY(capture_check_unsafe_call());
 
-    size_t longest = MAX(MAX(shape->Width, shape->Height), depth_counts_layers(shape) ? 0 : shape->Depth);
+    size_t longest =
+        MAX(MAX(shape->Width, shape->Height), depth_counts_layers(shape) ? 0 : shape->Depth);
     size_t size = bytes_of(*shape);
     unsigned count = 1;
     for (; count < levels && longest >> count; count++)
@@ -130,10 +132,11 @@ CUresult cuArray3DCreate_v2(CUarray *handle, const CUDA_ARRAY3D_DESCRIPTOR *shap
 CUresult cuArrayCreate_v2(CUarray *handle, const CUDA_ARRAY_DESCRIPTOR *shape)
 {
     VALID(shape);
-    return cuArray3DCreate_v2(handle, &(CUDA_ARRAY3D_DESCRIPTOR){.Width = shape->Width,
-                                                                .Height = shape->Height,
-                                                                .Format = shape->Format,
-                                                                .NumChannels = shape->NumChannels});
+    return cuArray3DCreate_v2(handle,
+                              &(CUDA_ARRAY3D_DESCRIPTOR){.Width = shape->Width,
+                                                         .Height = shape->Height,
+                                                         .Format = shape->Format,
+                                                         .NumChannels = shape->NumChannels});
 }
 
 CUresult cuMipmappedArrayCreate(CUmipmappedArray *handle, const CUDA_ARRAY3D_DESCRIPTOR *shape,
@@ -181,11 +184,12 @@ CUresult cuArrayGetDescriptor_v2(CUDA_ARRAY_DESCRIPTOR *flat, CUarray handle)
     CUDA_ARRAY3D_DESCRIPTOR shape;
     TRY(cuArray3DGetDescriptor_v2(&shape, handle));
     VALID(flat && !shape.Depth);
-    ANSWER(flat, ((CUDA_ARRAY_DESCRIPTOR){shape.Width, shape.Height, shape.Format, shape.NumChannels}));
+    ANSWER(flat,
+           ((CUDA_ARRAY_DESCRIPTOR){shape.Width, shape.Height, shape.Format, shape.NumChannels}));
 }
 
-static CUresult get_requirements(CUDA_ARRAY_MEMORY_REQUIREMENTS *needs, void *handle, enum kind kind,
-                                 CUdevice ordinal)
+static CUresult get_requirements(CUDA_ARRAY_MEMORY_REQUIREMENTS *needs, void *handle,
+                                 enum kind kind, CUdevice ordinal)
 {
     ENTER();
     ARRAY(array, handle, kind);
@@ -194,7 +198,8 @@ static CUresult get_requirements(CUDA_ARRAY_MEMORY_REQUIREMENTS *needs, void *ha
     ANSWER(needs, ((CUDA_ARRAY_MEMORY_REQUIREMENTS){.size = array->size, .alignment = TILE}));
 }
 
-CUresult cuArrayGetMemoryRequirements(CUDA_ARRAY_MEMORY_REQUIREMENTS *needs, CUarray array, CUdevice ordinal)
+CUresult cuArrayGetMemoryRequirements(CUDA_ARRAY_MEMORY_REQUIREMENTS *needs, CUarray array,
+                                      CUdevice ordinal)
 {
     return get_requirements(needs, array, KIND_array, ordinal);
 }
@@ -218,7 +223,8 @@ static bool covers(const CUarrayMapInfo *outer, const CUarrayMapInfo *inner)
         return false;
     if (outer->subresourceType == CU_ARRAY_SPARSE_SUBRESOURCE_TYPE_MIPTAIL)
         return a.miptail.layer == b.miptail.layer && SPANS(a.miptail, b.miptail, offset, size);
-    return a.sparseLevel.level == b.sparseLevel.level && a.sparseLevel.layer == b.sparseLevel.layer &&
+    return a.sparseLevel.level == b.sparseLevel.level &&
+           a.sparseLevel.layer == b.sparseLevel.layer &&
            SPANS(a.sparseLevel, b.sparseLevel, offsetX, extentWidth) &&
            SPANS(a.sparseLevel, b.sparseLevel, offsetY, extentHeight) &&
            SPANS(a.sparseLevel, b.sparseLevel, offsetZ, extentDepth);
@@ -236,12 +242,13 @@ static CUresult map_part(const CUarrayMapInfo *part)
         OBJECT(physical, physical, part->memHandle.memHandle, CUDA_ERROR_INVALID_VALUE);
         VALID(physical->handles && physical->device == array->device);
         VALID(physical->properties.allocFlags.usage & CU_MEM_CREATE_USAGE_TILE_POOL);
-        VALID(part->offset < physical->size && (!whole || array->size <= physical->size - part->offset));
+        VALID(part->offset < physical->size &&
+              (!whole || array->size <= physical->size - part->offset));
         binding = allocate(sizeof *binding);
         *binding = (struct binding){.part = *part, .physical = physical};
         physical->mappings++;
     }
-    EACH_LINK(link, &array->bindings)
+    EACH_LINK (link, &array->bindings)
         if (whole || covers(part, &ITEM(link, binding, siblings)->part))
             unbind(ITEM(link, binding, siblings));
     if (binding)

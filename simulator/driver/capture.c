@@ -28,7 +28,7 @@ CUresult capture_refuse(struct capture *capture)
 CUresult capture_check_unsafe_call(void)
 {
     CUresult result = CUDA_SUCCESS;
-    EACH_LINK(link, &capturing) {
+    EACH_LINK (link, &capturing) {
         struct capture *capture = stream_of(link)->capture;
         bool forbidden = capture->thread == thread_number()
                              ? capture->mode != CU_STREAM_CAPTURE_MODE_RELAXED &&
@@ -44,7 +44,7 @@ CUresult capture_check_unsafe_call(void)
 CUresult capture_check_context(struct context *context)
 {
     CUresult result = CUDA_SUCCESS;
-    EACH_LINK(link, &capturing)
+    EACH_LINK (link, &capturing)
         if (stream_of(link)->context == context)
             result = capture_refuse(stream_of(link)->capture);
     return result;
@@ -54,7 +54,7 @@ CUresult capture_check_context(struct context *context)
 static struct capture *capture_blocking(struct stream *stream)
 {
     if (stream == stream->context->legacy_stream)
-        EACH_LINK(link, &capturing) {
+        EACH_LINK (link, &capturing) {
             struct stream *other = stream_of(link);
             if (other->context == stream->context && !(other->flags & CU_STREAM_NON_BLOCKING))
                 return other->capture;
@@ -66,13 +66,14 @@ CUresult capture_check_stream(struct stream *stream)
 {
     struct capture *blocking = capture_blocking(stream);
     REQUIRE(!blocking, invalidate(blocking, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT));
-    REQUIRE(!stream->capture || !stream->capture->invalidated, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
+    REQUIRE(!stream->capture || !stream->capture->invalidated,
+            CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
     return CUDA_SUCCESS;
 }
 
 static struct capture *capture_of(struct event *event)
 {
-    EACH_LINK(link, &capturing)
+    EACH_LINK (link, &capturing)
         if (stream_of(link)->capture->id == event->capture_id)
             return stream_of(link)->capture;
     return NULL;
@@ -173,7 +174,7 @@ CUresult cuStreamBeginCaptureToGraph(CUstream stream, CUgraph handle, const CUgr
 static bool is_joined(struct capture *capture)
 {
     graph_mark_ancestors(capture->graph, &capture->origin->frontier);
-    EACH_LINK(link, &capturing) {
+    EACH_LINK (link, &capturing) {
         struct stream *stream = stream_of(link);
         for (size_t i = 0; stream->capture == capture && i < stream->frontier.count; i++)
             if (!stream->frontier.items[i]->marked)
@@ -184,7 +185,7 @@ static bool is_joined(struct capture *capture)
 
 static void end(struct capture *capture, bool keep_graph)
 {
-    EACH_LINK(link, &capturing)
+    EACH_LINK (link, &capturing)
         if (stream_of(link)->capture == capture)
             part(stream_of(link));
     capture->graph->is_capturing = false;

@@ -18,7 +18,7 @@ struct list {
 #define ITEM(link, type, member) ((struct type *)((char *)(link) - offsetof(struct type, member)))
 
 /* The body may remove the current link. */
-#define EACH_LINK(name, list)                                                              \
+#define EACH_LINK(name, list)                                                                    \
     for (struct link *name = (list)->first, *name##_next; name && (name##_next = name->next, 1); \
          name = name##_next)
 

@@ -148,7 +148,10 @@ CUresult cuDevicePrimaryCtxSetFlags_v2(CUdevice ordinal, unsigned flags)
     ANSWER(&primary(device)->flags, flags);
 }
 
-CUresult cuDevicePrimaryCtxRelease(CUdevice ordinal) { return cuDevicePrimaryCtxRelease_v2(ordinal); }
+CUresult cuDevicePrimaryCtxRelease(CUdevice ordinal)
+{
+    return cuDevicePrimaryCtxRelease_v2(ordinal);
+}
 CUresult cuDevicePrimaryCtxReset(CUdevice ordinal) { return cuDevicePrimaryCtxReset_v2(ordinal); }
 
 CUresult cuDevicePrimaryCtxSetFlags(CUdevice ordinal, unsigned flags)
@@ -177,7 +180,8 @@ CUresult cuCtxCreate_v3(CUcontext *handle, CUexecAffinityParam *affinity, int co
     return result;
 }
 
-CUresult cuCtxCreate_v4(CUcontext *handle, CUctxCreateParams *params, unsigned flags, CUdevice ordinal)
+CUresult cuCtxCreate_v4(CUcontext *handle, CUctxCreateParams *params, unsigned flags,
+                        CUdevice ordinal)
 {
     REQUIRE(!params || !params->cigParams, CUDA_ERROR_NOT_SUPPORTED);
     return cuCtxCreate_v3(handle, params ? params->execAffinityParams : NULL,
@@ -280,7 +284,10 @@ CUresult cuCtxGetDevice(CUdevice *ordinal)
     ANSWER(ordinal, context->device->ordinal);
 }
 
-CUresult cuCtxGetDevice_v2(CUdevice *ordinal, CUcontext handle) { QUERY(handle, ordinal, context->device->ordinal); }
+CUresult cuCtxGetDevice_v2(CUdevice *ordinal, CUcontext handle)
+{
+    QUERY(handle, ordinal, context->device->ordinal);
+}
 CUresult cuCtxGetFlags(unsigned *flags) { QUERY(NULL, flags, context->flags); }
 CUresult cuCtxGetId(CUcontext handle, unsigned long long *id) { QUERY(handle, id, context->id); }
 CUresult cuCtxGetApiVersion(CUcontext handle, unsigned *version) { QUERY(handle, version, 3020); }
@@ -301,12 +308,15 @@ static CUresult set_peer_access(CUcontext peer_handle, bool enabled)
     CONTEXT(peer, peer_handle);
     REQUIRE(peer->device != context->device && !machine->mig, CUDA_ERROR_PEER_ACCESS_UNSUPPORTED);
     uint32_t bit = 1u << peer->device->ordinal;
-    REQUIRE(enabled == !(context->peers & bit), enabled ? CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED
-                                                        : CUDA_ERROR_PEER_ACCESS_NOT_ENABLED);
+    REQUIRE(enabled == !(context->peers & bit),
+            enabled ? CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED : CUDA_ERROR_PEER_ACCESS_NOT_ENABLED);
     ANSWER(&context->peers, context->peers ^ bit);
 }
 
-CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned flags) { return set_peer_access(peer, true); }
+CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned flags)
+{
+    return set_peer_access(peer, true);
+}
 CUresult cuCtxDisablePeerAccess(CUcontext peer) { return set_peer_access(peer, false); }
 
 /* Limits */
@@ -316,7 +326,8 @@ static CUresult set_stack(struct context *context, size_t size)
 {
     VALID(size <= MAX_STACK_SIZE);
     size_t extra = MAX(size, DEFAULT_STACK_SIZE) - DEFAULT_STACK_SIZE;
-    size_t bytes = round_up(extra * MULTIPROCESSORS * THREADS_PER_MULTIPROCESSOR, machine->page_size);
+    size_t bytes =
+        round_up(extra * MULTIPROCESSORS * THREADS_PER_MULTIPROCESSOR, machine->page_size);
     if (bytes > context->local_memory)
         TRY(device_take(context->device, bytes - context->local_memory));
     else

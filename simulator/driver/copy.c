@@ -59,13 +59,13 @@ static CUresult submit_copy(uintptr_t to, size_t to_pitch, uintptr_t from, size_
     return submit(work, stream, wait);
 }
 
-#define COPY(name, async_name, To, From)                                               \
-    CUresult name(To to, From from, size_t size)                                       \
-    {                                                                                  \
-        return submit_copy((uintptr_t)to, 0, (uintptr_t)from, 0, size, 1, NULL, true); \
-    }                                                                                  \
-    CUresult async_name(To to, From from, size_t size, CUstream stream)                \
-    {                                                                                  \
+#define COPY(name, async_name, To, From)                                                  \
+    CUresult name(To to, From from, size_t size)                                          \
+    {                                                                                     \
+        return submit_copy((uintptr_t)to, 0, (uintptr_t)from, 0, size, 1, NULL, true);    \
+    }                                                                                     \
+    CUresult async_name(To to, From from, size_t size, CUstream stream)                   \
+    {                                                                                     \
         return submit_copy((uintptr_t)to, 0, (uintptr_t)from, 0, size, 1, stream, false); \
     }
 
@@ -74,8 +74,8 @@ COPY(cuMemcpyDtoD_v2, cuMemcpyDtoDAsync_v2, CUdeviceptr, CUdeviceptr)
 COPY(cuMemcpyHtoD_v2, cuMemcpyHtoDAsync_v2, CUdeviceptr, const void *)
 COPY(cuMemcpyDtoH_v2, cuMemcpyDtoHAsync_v2, void *, CUdeviceptr)
 
-CUresult cuMemcpyPeer(CUdeviceptr to, CUcontext to_context, CUdeviceptr from, CUcontext from_context,
-                      size_t size)
+CUresult cuMemcpyPeer(CUdeviceptr to, CUcontext to_context, CUdeviceptr from,
+                      CUcontext from_context, size_t size)
 {
     return cuMemcpy(to, from, size);
 }
@@ -100,7 +100,10 @@ static CUresult copy_2d(const CUDA_MEMCPY2D *c, CUstream stream, bool wait)
 
 CUresult cuMemcpy2D_v2(const CUDA_MEMCPY2D *c) { return copy_2d(c, NULL, true); }
 CUresult cuMemcpy2DUnaligned_v2(const CUDA_MEMCPY2D *c) { return copy_2d(c, NULL, true); }
-CUresult cuMemcpy2DAsync_v2(const CUDA_MEMCPY2D *c, CUstream stream) { return copy_2d(c, stream, false); }
+CUresult cuMemcpy2DAsync_v2(const CUDA_MEMCPY2D *c, CUstream stream)
+{
+    return copy_2d(c, stream, false);
+}
 
 static CUresult submit_fill(CUdeviceptr to, uint32_t value, size_t element_size, size_t count,
                             CUstream stream, bool wait)
@@ -108,18 +111,20 @@ static CUresult submit_fill(CUdeviceptr to, uint32_t value, size_t element_size,
     if (!count)
         return CUDA_SUCCESS;
     VALID(to);
-    struct work work = {CU_GRAPH_NODE_TYPE_MEMSET, .fill = {(char *)to, count, element_size, value}};
+    struct work work = {CU_GRAPH_NODE_TYPE_MEMSET,
+                        .fill = {(char *)to, count, element_size, value}};
     return submit(work, stream, wait);
 }
 
-#define FILL(bits)                                                                               \
-    CUresult cuMemsetD##bits##_v2(CUdeviceptr to, uint##bits##_t value, size_t count)            \
-    {                                                                                            \
-        return submit_fill(to, value, sizeof value, count, NULL, true);                          \
-    }                                                                                            \
-    CUresult cuMemsetD##bits##Async(CUdeviceptr to, uint##bits##_t value, size_t count, CUstream stream) \
-    {                                                                                            \
-        return submit_fill(to, value, sizeof value, count, stream, false);                       \
+#define FILL(bits)                                                                      \
+    CUresult cuMemsetD##bits##_v2(CUdeviceptr to, uint##bits##_t value, size_t count)   \
+    {                                                                                   \
+        return submit_fill(to, value, sizeof value, count, NULL, true);                 \
+    }                                                                                   \
+    CUresult cuMemsetD##bits##Async(CUdeviceptr to, uint##bits##_t value, size_t count, \
+                                    CUstream stream)                                    \
+    {                                                                                   \
+        return submit_fill(to, value, sizeof value, count, stream, false);              \
     }
 
 FILL(8)

@@ -8,7 +8,8 @@
 
 #include "driver.h"
 
-/* Newer than the headers: the low byte of its id is a device, and the next a part of that device. */
+/* Newer than the headers: the low byte of its id is a device, and the next a part of that device.
+ */
 #define LOCATION_TYPE_LOCALITY_DOMAIN 6
 
 const struct machine *machine;
@@ -94,7 +95,8 @@ static CUresult start(void)
     TRY(find_devices());
 
     bool *flag = mmap(NULL, 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    REQUIRE(flag != MAP_FAILED && madvise(flag, 1, MADV_WIPEONFORK) == 0, CUDA_ERROR_OPERATING_SYSTEM);
+    REQUIRE(flag != MAP_FAILED && madvise(flag, 1, MADV_WIPEONFORK) == 0,
+            CUDA_ERROR_OPERATING_SYSTEM);
     *flag = true;
     ready = flag;
     return CUDA_SUCCESS;

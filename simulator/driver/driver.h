@@ -50,11 +50,16 @@
 
 #define CURRENT_CONTEXT(name) CONTEXT(name, NULL)
 
-#define OBJECT(type, name, handle, error)                          \
+#define OBJECT(type, name, handle, error)                              \
     struct type *name = object_find((uintptr_t)(handle), KIND_##type); \
     REQUIRE(name, error)
 
-enum { MULTIPROCESSORS = 108, THREADS_PER_MULTIPROCESSOR = 2048, ALIGNMENT = 512, HIGHEST_PRIORITY = -5 };
+enum {
+    MULTIPROCESSORS = 108,
+    THREADS_PER_MULTIPROCESSOR = 2048,
+    ALIGNMENT = 512,
+    HIGHEST_PRIORITY = -5
+};
 
 /* No card is this large, and sums of such sizes can't overflow. */
 #define MAX_BYTES ((size_t)1 << 44)
@@ -96,15 +101,27 @@ void delay_context(void);
 /* object.c: what a handle points to */
 
 enum kind {
-    KIND_context, KIND_stream, KIND_event, KIND_pool, KIND_physical, KIND_array, KIND_mipmap,
-    KIND_graph, KIND_node, KIND_executable, KIND_user_object, KIND_module, KIND_function,
-    KIND_resources, KIND_green,
+    KIND_context,
+    KIND_stream,
+    KIND_event,
+    KIND_pool,
+    KIND_physical,
+    KIND_array,
+    KIND_mipmap,
+    KIND_graph,
+    KIND_node,
+    KIND_executable,
+    KIND_user_object,
+    KIND_module,
+    KIND_function,
+    KIND_resources,
+    KIND_green,
 };
 
 struct object {
     enum kind kind;
-    struct link siblings;             /* in a context's objects, if one owns it */
-    void (*release)(void *itself);    /* optional; runs before the object is freed */
+    struct link siblings;          /* in a context's objects, if one owns it */
+    void (*release)(void *itself); /* optional; runs before the object is freed */
 };
 
 #define NEW(type) ((struct type *)object_new(KIND_##type, sizeof(struct type)))
@@ -116,7 +133,16 @@ uint64_t new_id(void);
 
 /* address.c: the device address space, which is ordinary memory that nothing has touched yet */
 
-enum use { USE_NONE, USE_LINEAR, USE_MANAGED, USE_HOST, USE_IPC, USE_RESERVED, USE_POOL, USE_GRAPH };
+enum use {
+    USE_NONE,
+    USE_LINEAR,
+    USE_MANAGED,
+    USE_HOST,
+    USE_IPC,
+    USE_RESERVED,
+    USE_POOL,
+    USE_GRAPH
+};
 
 struct span {
     CUdeviceptr base;
@@ -147,7 +173,10 @@ struct block {
     uint64_t id;
     union {
         unsigned host_flags;
-        struct { uint64_t key; int opens; } import;
+        struct {
+            uint64_t key;
+            int opens;
+        } import;
         struct mapping **pages;
         struct pool *pool;
         struct region *region;

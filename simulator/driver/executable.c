@@ -64,7 +64,8 @@ static CUresult instantiate(CUgraphExec *handle, CUgraph graph_handle, cuuint64_
     ANSWER(handle, (CUgraphExec)executable);
 }
 
-CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph, unsigned long long flags)
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph,
+                                     unsigned long long flags)
 {
     VALID(!(flags & CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD));
     return instantiate(executable, graph, flags);
@@ -76,8 +77,8 @@ CUresult cuGraphInstantiate_v2(CUgraphExec *executable, CUgraph graph, CUgraphNo
     return instantiate(executable, graph, 0);
 }
 
-CUresult cuGraphInstantiate(CUgraphExec *executable, CUgraph graph, CUgraphNode *error_node, char *log,
-                            size_t log_size)
+CUresult cuGraphInstantiate(CUgraphExec *executable, CUgraph graph, CUgraphNode *error_node,
+                            char *log, size_t log_size)
 {
     return instantiate(executable, graph, 0);
 }
@@ -131,5 +132,11 @@ static CUresult submit(CUgraphExec handle, CUstream stream_handle, bool run)
     return CUDA_SUCCESS;
 }
 
-CUresult cuGraphUpload(CUgraphExec executable, CUstream stream) { return submit(executable, stream, false); }
-CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) { return submit(executable, stream, true); }
+CUresult cuGraphUpload(CUgraphExec executable, CUstream stream)
+{
+    return submit(executable, stream, false);
+}
+CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream)
+{
+    return submit(executable, stream, true);
+}

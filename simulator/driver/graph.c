@@ -31,7 +31,8 @@ void nodes_merge(struct nodes *nodes, const struct nodes *more)
             nodes_add(nodes, more->items[i]);
 }
 
-CUresult nodes_from(struct graph *graph, const CUgraphNode *handles, size_t count, struct nodes *view)
+CUresult nodes_from(struct graph *graph, const CUgraphNode *handles, size_t count,
+                    struct nodes *view)
 {
     VALID(handles || !count);
     for (size_t i = 0; i < count; i++) {
@@ -145,7 +146,8 @@ static CUresult add_child(struct graph *graph, const struct nodes *dependencies,
 {
     GRAPH(child, params.graph);
     if (params.ownership == CU_GRAPH_CHILD_GRAPH_OWNERSHIP_MOVE) {
-        VALID(driver_version >= 12090 && child != graph && !child->is_child && !child->is_capturing);
+        VALID(driver_version >= 12090 && child != graph && !child->is_child &&
+              !child->is_capturing);
     } else {
         REQUIRE(!child->has_memory_nodes, CUDA_ERROR_NOT_SUPPORTED);
         child = clone_graph(child);
@@ -211,7 +213,8 @@ CUresult cuGraphAddNode_v2(CUgraphNode *node, CUgraph graph, const CUgraphNode *
     cuGraphAddNode(node, graph, after, count, \
                    &(CUgraphNodeParams){.type = CU_GRAPH_NODE_TYPE_##kind, __VA_ARGS__})
 
-CUresult cuGraphAddEmptyNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *after, size_t count)
+CUresult cuGraphAddEmptyNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *after,
+                             size_t count)
 {
     return ADD(EMPTY);
 }
@@ -238,8 +241,9 @@ CUresult cuGraphAddMemAllocNode(CUgraphNode *node, CUgraph graph, const CUgraphN
                                 size_t count, CUDA_MEM_ALLOC_NODE_PARAMS *params)
 {
     VALID(params);
-    CUgraphNodeParams general = {.type = CU_GRAPH_NODE_TYPE_MEM_ALLOC,
-                                 .alloc = {.poolProps = params->poolProps, .bytesize = params->bytesize}};
+    CUgraphNodeParams general = {
+        .type = CU_GRAPH_NODE_TYPE_MEM_ALLOC,
+        .alloc = {.poolProps = params->poolProps, .bytesize = params->bytesize}};
     TRY(cuGraphAddNode(node, graph, after, count, &general));
     ANSWER(&params->dptr, general.alloc.dptr);
 }
@@ -262,8 +266,8 @@ CUresult cuGraphGetNodes(CUgraph handle, CUgraphNode *nodes, size_t *count)
     return list_nodes(&graph->nodes, nodes, count);
 }
 
-CUresult cuGraphNodeGetDependencies_v2(CUgraphNode handle, CUgraphNode *nodes, CUgraphEdgeData *edges,
-                                       size_t *count)
+CUresult cuGraphNodeGetDependencies_v2(CUgraphNode handle, CUgraphNode *nodes,
+                                       CUgraphEdgeData *edges, size_t *count)
 {
     ENTER();
     NODE(node, handle);
@@ -296,8 +300,8 @@ CUresult cuGraphGetEdges(CUgraph handle, CUgraphNode *from, CUgraphNode *to, siz
     return CUDA_SUCCESS;
 }
 
-CUresult cuGraphGetEdges_v2(CUgraph graph, CUgraphNode *from, CUgraphNode *to, CUgraphEdgeData *edges,
-                            size_t *count)
+CUresult cuGraphGetEdges_v2(CUgraph graph, CUgraphNode *from, CUgraphNode *to,
+                            CUgraphEdgeData *edges, size_t *count)
 {
     TRY(cuGraphGetEdges(graph, from, to, count));
     if (from && edges)
@@ -311,7 +315,10 @@ CUresult cuGraphGetEdges_v2(CUgraph graph, CUgraphNode *from, CUgraphNode *to, C
     VALID(output && (condition));       \
     ANSWER(output, value)
 
-CUresult cuGraphNodeGetType(CUgraphNode handle, CUgraphNodeType *type) { QUERY(type, true, node->work.type); }
+CUresult cuGraphNodeGetType(CUgraphNode handle, CUgraphNodeType *type)
+{
+    QUERY(type, true, node->work.type);
+}
 
 CUresult cuGraphChildGraphNodeGetGraph(CUgraphNode handle, CUgraph *graph)
 {

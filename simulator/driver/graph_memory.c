@@ -11,9 +11,9 @@ struct region {
     uint64_t graph_id;
     struct node *freed_by; /* in its own graph, and valid only there */
     bool freed_elsewhere;
-    bool live;       /* a launch left it allocated */
-    bool counted;    /* scratch, for graph_memory_back */
-    int references;  /* nodes, steps, and one for being live */
+    bool live;      /* a launch left it allocated */
+    bool counted;   /* scratch, for graph_memory_back */
+    int references; /* nodes, steps, and one for being live */
 };
 
 static struct backing {
@@ -26,7 +26,10 @@ static struct backing *backing_of(const struct region *region)
     return &backings[region->block->device->ordinal];
 }
 
-static bool is_allocation(const struct work *work) { return work->type == CU_GRAPH_NODE_TYPE_MEM_ALLOC; }
+static bool is_allocation(const struct work *work)
+{
+    return work->type == CU_GRAPH_NODE_TYPE_MEM_ALLOC;
+}
 static bool is_free(const struct work *work) { return work->type == CU_GRAPH_NODE_TYPE_MEM_FREE; }
 
 static void release_region(struct region *region)
@@ -97,7 +100,8 @@ CUresult graph_add_allocation(struct graph *graph, const struct nodes *dependenc
 {
     struct device *device;
     TRY(device_at(params->poolProps.location, &device));
-    VALID(device && params->bytesize && params->poolProps.allocType == CU_MEM_ALLOCATION_TYPE_PINNED);
+    VALID(device && params->bytesize &&
+          params->poolProps.allocType == CU_MEM_ALLOCATION_TYPE_PINNED);
     VALID(!graph->is_child);
     REQUIRE(params->bytesize <= MAX_BYTES, CUDA_ERROR_OUT_OF_MEMORY);
 
@@ -114,7 +118,8 @@ CUresult graph_add_allocation(struct graph *graph, const struct nodes *dependenc
     region->freed_by = NULL;
     params->dptr = region->block->address;
     graph->has_memory_nodes = true;
-    *node = graph_add(graph, dependencies, (struct work){CU_GRAPH_NODE_TYPE_MEM_ALLOC, .region = region});
+    *node = graph_add(graph, dependencies,
+                      (struct work){CU_GRAPH_NODE_TYPE_MEM_ALLOC, .region = region});
     ANSWER(&(*node)->allocation, *params);
 }
 
@@ -128,7 +133,8 @@ CUresult graph_add_free(struct graph *graph, const struct nodes *dependencies, C
     VALID(!region->freed_by && !(own && region->freed_elsewhere));
 
     graph->has_memory_nodes = true;
-    *node = graph_add(graph, dependencies, (struct work){CU_GRAPH_NODE_TYPE_MEM_FREE, .region = region});
+    *node = graph_add(graph, dependencies,
+                      (struct work){CU_GRAPH_NODE_TYPE_MEM_FREE, .region = region});
     if (own)
         region->freed_by = *node;
     else

@@ -19,7 +19,8 @@ static CUresult describe(CUdevResource *resource, CUdevResourceType type, unsign
 {
     VALID(resource);
     REQUIRE(type == CU_DEV_RESOURCE_TYPE_SM, CUDA_ERROR_INVALID_RESOURCE_TYPE);
-    ANSWER(resource, ((CUdevResource){.type = type, .sm = {multiprocessors, PARTITION, PARTITION}}));
+    ANSWER(resource,
+           ((CUdevResource){.type = type, .sm = {multiprocessors, PARTITION, PARTITION}}));
 }
 
 CUresult cuDeviceGetDevResource(CUdevice ordinal, CUdevResource *resource, CUdevResourceType type)
@@ -36,15 +37,17 @@ CUresult cuCtxGetDevResource(CUcontext handle, CUdevResource *resource, CUdevRes
     return describe(resource, type, context->multiprocessors);
 }
 
-CUresult cuGreenCtxGetDevResource(CUgreenCtx handle, CUdevResource *resource, CUdevResourceType type)
+CUresult cuGreenCtxGetDevResource(CUgreenCtx handle, CUdevResource *resource,
+                                  CUdevResourceType type)
 {
     ENTER();
     GREEN(green, handle);
     return describe(resource, type, green->context->multiprocessors);
 }
 
-CUresult cuDevSmResourceSplitByCount(CUdevResource *groups, unsigned *count, const CUdevResource *whole,
-                                     CUdevResource *rest, unsigned flags, unsigned least)
+CUresult cuDevSmResourceSplitByCount(CUdevResource *groups, unsigned *count,
+                                     const CUdevResource *whole, CUdevResource *rest,
+                                     unsigned flags, unsigned least)
 {
     READY();
     VALID(count && whole && least <= whole->sm.smCount);

@@ -14,7 +14,8 @@ static size_t declared_bytes(const char *text)
     snprintf(line, sizeof line, "%.*s", (int)strcspn(text, ";\n"), text);
     const char *type = strrchr(line, '.');
     size_t bits, count;
-    return type && sscanf(type, ".%*[bsuf]%zu %*[^[][%zu]", &bits, &count) == 2 ? bits / 8 * count : 0;
+    return type && sscanf(type, ".%*[bsuf]%zu %*[^[][%zu]", &bits, &count) == 2 ? bits / 8 * count
+                                                                                : 0;
 }
 
 static struct image measure_ptx(const char *text)
@@ -39,7 +40,8 @@ struct image image_measure(const void *code)
         memcpy(header, code, sizeof header);
         return (struct image){.bytes = header[1]};
     }
-    /* The runtime's wrapper around kernels built into the program, which the context's cost covers. */
+    /* The runtime's wrapper around kernels built into the program, which the context's cost covers.
+     */
     if (strncmp(code, (const char *)&WRAPPER_MAGIC, 4) == 0)
         return (struct image){0};
     return measure_ptx(code);

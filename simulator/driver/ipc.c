@@ -29,7 +29,8 @@ CUresult cuIpcGetMemHandle(CUipcMemHandle *handle, CUdeviceptr address)
     ENTER();
     struct block *block = block_around(address);
     VALID(handle && block && block->use == USE_LINEAR);
-    struct ipc_memory memory = {IPC_MAGIC, this_process(), block->id, block->requested, block->device->card};
+    struct ipc_memory memory = {IPC_MAGIC, this_process(), block->id, block->requested,
+                                block->device->card};
     *handle = (CUipcMemHandle){0};
     memcpy(handle, &memory, offsetof(struct ipc_memory, card) + sizeof memory.card);
     return CUDA_SUCCESS;

@@ -29,7 +29,8 @@ static CUresult take_pages(struct device *device, struct heap *heap, size_t size
     return CUDA_ERROR_OUT_OF_MEMORY;
 }
 
-static CUresult allocate_linear(CUdeviceptr *address, size_t requested, enum use use, unsigned flags)
+static CUresult allocate_linear(CUdeviceptr *address, size_t requested, enum use use,
+                                unsigned flags)
 {
     delay_allocation();
     ENTER();

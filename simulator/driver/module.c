@@ -33,9 +33,9 @@ static size_t code_pages(size_t bytes) { return round_up(bytes, machine->page_si
 static void release_module(void *itself)
 {
     struct module *module = itself;
-    EACH_LINK(link, &module->functions)
+    EACH_LINK (link, &module->functions)
         object_delete(ITEM(link, object, siblings));
-    EACH_LINK(link, &module->instances)
+    EACH_LINK (link, &module->instances)
         object_delete(ITEM(link, module, instance));
     list_remove(&module->instance);
 
@@ -68,7 +68,7 @@ static CUresult loaded(struct module *library, struct module **module)
     if (library->context)
         ANSWER(module, library);
     CURRENT_CONTEXT(context);
-    EACH_LINK(link, &library->instances)
+    EACH_LINK (link, &library->instances)
         if (ITEM(link, module, instance)->context == memory_owner(context))
             ANSWER(module, ITEM(link, module, instance));
     TRY(load(library->image, module));
@@ -112,11 +112,17 @@ static CUresult unload(void *handle)
 }
 
 CUresult cuModuleLoad(CUmodule *module, const char *path) { return load_file(module, path, false); }
-CUresult cuModuleLoadData(CUmodule *module, const void *code) { return load_code(module, code, false); }
-CUresult cuModuleLoadFatBinary(CUmodule *module, const void *code) { return load_code(module, code, false); }
+CUresult cuModuleLoadData(CUmodule *module, const void *code)
+{
+    return load_code(module, code, false);
+}
+CUresult cuModuleLoadFatBinary(CUmodule *module, const void *code)
+{
+    return load_code(module, code, false);
+}
 
-CUresult cuModuleLoadDataEx(CUmodule *module, const void *code, unsigned count, CUjit_option *options,
-                            void **values)
+CUresult cuModuleLoadDataEx(CUmodule *module, const void *code, unsigned count,
+                            CUjit_option *options, void **values)
 {
     return load_code(module, code, false);
 }
@@ -159,7 +165,7 @@ CUresult cuLibraryGetModule(CUmodule *handle, CUlibrary library_handle)
 /* Code is never parsed for names, so every name is found. */
 static CUfunction function_named(struct module *module, const char *name)
 {
-    EACH_LINK(link, &module->functions)
+    EACH_LINK (link, &module->functions)
         if (strcmp(ITEM(link, function, object.siblings)->name, name) == 0)
             return (CUfunction)ITEM(link, function, object.siblings);
 
@@ -220,18 +226,24 @@ CUresult cuFuncSetAttribute(CUfunction handle, CUfunction_attribute attribute, i
 {
     ENTER();
     FUNCTION(function, handle);
-    VALID(attribute >= CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && attribute < CU_FUNC_ATTRIBUTE_MAX);
+    VALID(attribute >= CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES &&
+          attribute < CU_FUNC_ATTRIBUTE_MAX);
     ANSWER(&function->attributes[attribute], value);
 }
 
-CUresult cuKernelGetName(const char **name, CUkernel kernel) { return cuFuncGetName(name, (CUfunction)kernel); }
+CUresult cuKernelGetName(const char **name, CUkernel kernel)
+{
+    return cuFuncGetName(name, (CUfunction)kernel);
+}
 
-CUresult cuKernelGetAttribute(int *value, CUfunction_attribute attribute, CUkernel kernel, CUdevice ordinal)
+CUresult cuKernelGetAttribute(int *value, CUfunction_attribute attribute, CUkernel kernel,
+                              CUdevice ordinal)
 {
     return cuFuncGetAttribute(value, attribute, (CUfunction)kernel);
 }
 
-CUresult cuKernelSetAttribute(CUfunction_attribute attribute, int value, CUkernel kernel, CUdevice ordinal)
+CUresult cuKernelSetAttribute(CUfunction_attribute attribute, int value, CUkernel kernel,
+                              CUdevice ordinal)
 {
     return cuFuncSetAttribute((CUfunction)kernel, attribute, value);
 }
@@ -243,8 +255,9 @@ CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, CUfunction fun
     ANSWER(blocks, MIN(THREADS_PER_MULTIPROCESSOR / threads, 32));
 }
 
-CUresult cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *blocks, CUfunction function, int threads,
-                                                              size_t shared_bytes, unsigned flags)
+CUresult cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *blocks, CUfunction function,
+                                                              int threads, size_t shared_bytes,
+                                                              unsigned flags)
 {
     return cuOccupancyMaxActiveBlocksPerMultiprocessor(blocks, function, threads, shared_bytes);
 }
@@ -268,14 +281,16 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
     return launch(function, stream);
 }
 
-CUresult cuLaunchCooperativeKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
-                                   unsigned block_x, unsigned block_y, unsigned block_z,
-                                   unsigned shared_bytes, CUstream stream, void **arguments)
+CUresult cuLaunchCooperativeKernel(CUfunction function, unsigned grid_x, unsigned grid_y,
+                                   unsigned grid_z, unsigned block_x, unsigned block_y,
+                                   unsigned block_z, unsigned shared_bytes, CUstream stream,
+                                   void **arguments)
 {
     return launch(function, stream);
 }
 
-CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **arguments, void **extra)
+CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **arguments,
+                          void **extra)
 {
     VALID(config);
     return launch(function, config->hStream);

@@ -20,7 +20,7 @@ static struct list registrations;
 
 static struct registration *registration_over(CUdeviceptr start, size_t size)
 {
-    EACH_LINK(link, &registrations) {
+    EACH_LINK (link, &registrations) {
         struct registration *found = ITEM(link, registration, siblings);
         if (start < found->range.start + found->range.size && found->range.start < start + size)
             return found;
@@ -44,8 +44,10 @@ static struct range range_around(CUdeviceptr address)
     }
     if (block->use == USE_GRAPH && !graph_memory_is_live(block))
         return (struct range){0};
-    return (struct range){block->address, block->requested, block->use, block->device, block->context,
-                          block->use == USE_POOL ? block->pool : NULL, block->id};
+    return (struct range){block->address, block->requested,
+                          block->use,     block->device,
+                          block->context, block->use == USE_POOL ? block->pool : NULL,
+                          block->id};
 }
 
 static CUresult get_attribute(void *value, CUpointer_attribute attribute, CUdeviceptr address,
@@ -71,9 +73,11 @@ static CUresult get_attribute(void *value, CUpointer_attribute attribute, CUdevi
     case CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE:
         ANSWER((unsigned *)value, range.use == USE_LINEAR);
     case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR:
-        ANSWER((CUdeviceptr *)value, range.use == USE_RESERVED ? block_around(address)->address : range.start);
+        ANSWER((CUdeviceptr *)value,
+               range.use == USE_RESERVED ? block_around(address)->address : range.start);
     case CU_POINTER_ATTRIBUTE_RANGE_SIZE:
-        ANSWER((size_t *)value, range.use == USE_RESERVED ? block_around(address)->requested : range.size);
+        ANSWER((size_t *)value,
+               range.use == USE_RESERVED ? block_around(address)->requested : range.size);
     case CU_POINTER_ATTRIBUTE_MAPPED:
         ANSWER((unsigned *)value, known);
     case CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE:
@@ -129,7 +133,8 @@ CUresult cuMemHostRegister_v2(void *pointer, size_t size, unsigned flags)
     VALID(start && size);
     REQUIRE(!registration_over(start, size), CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED);
     struct registration *registration = allocate(sizeof *registration);
-    registration->range = (struct range){start, size, USE_HOST, context->device, context, .id = new_id()};
+    registration->range =
+        (struct range){start, size, USE_HOST, context->device, context, .id = new_id()};
     list_add(&registrations, &registration->siblings);
     return CUDA_SUCCESS;
 }

@@ -22,7 +22,7 @@ static struct list pools;
 static void shrink(struct pool *pool, size_t keep)
 {
     size_t busy = pool->needed;
-    EACH_LINK(link, &pool->unseen)
+    EACH_LINK (link, &pool->unseen)
         busy += ITEM(link, unseen, siblings)->bytes;
     keep = round_up(MIN(MAX(keep, busy), pool->reserved), machine->pool_step);
     device_give(pool->device, pool->reserved - keep);
@@ -32,7 +32,7 @@ static void shrink(struct pool *pool, size_t keep)
 static void release_pool(void *itself)
 {
     struct pool *pool = itself;
-    EACH_LINK(link, &pool->unseen)
+    EACH_LINK (link, &pool->unseen)
         free(ITEM(link, unseen, siblings));
     device_give(pool->device, pool->reserved);
 }
@@ -89,7 +89,7 @@ static CUresult grow(struct pool *pool)
 
 static struct unseen *unseen_on(struct pool *pool, struct stream *stream)
 {
-    EACH_LINK(link, &pool->unseen)
+    EACH_LINK (link, &pool->unseen)
         if (ITEM(link, unseen, siblings)->stream_id == stream->id)
             return ITEM(link, unseen, siblings);
     struct unseen *unseen = allocate(sizeof *unseen);
@@ -102,9 +102,9 @@ static struct unseen *unseen_on(struct pool *pool, struct stream *stream)
 static CUresult allocate_in_graph(CUdeviceptr *address, size_t size, struct pool *pool,
                                   struct stream *stream)
 {
-    CUDA_MEM_ALLOC_NODE_PARAMS params = {
-        .poolProps = {.allocType = pool->properties.allocType, .location = pool->properties.location},
-        .bytesize = size};
+    CUDA_MEM_ALLOC_NODE_PARAMS params = {.poolProps = {.allocType = pool->properties.allocType,
+                                                       .location = pool->properties.location},
+                                         .bytesize = size};
     struct node *node;
     TRY(graph_add_allocation(capture_graph(stream), &stream->frontier, &params, &node));
     capture_advance(stream, node);
@@ -191,8 +191,8 @@ CUresult cuMemFreeAsync(CUdeviceptr address, CUstream handle)
 
 static void see(struct context *context, uint64_t stream_id, uint64_t moment)
 {
-    EACH_LINK(pool_link, &pools)
-        EACH_LINK(link, &ITEM(pool_link, pool, object.siblings)->unseen) {
+    EACH_LINK (pool_link, &pools)
+        EACH_LINK (link, &ITEM(pool_link, pool, object.siblings)->unseen) {
             struct unseen *unseen = ITEM(link, unseen, siblings);
             if (unseen->context == context || memory_owner(unseen->context) == context ||
                 (unseen->stream_id == stream_id && unseen->moment <= moment)) {
@@ -207,7 +207,7 @@ void pools_see_stream(uint64_t stream_id, uint64_t moment) { see(NULL, stream_id
 
 void pools_release_excess(void)
 {
-    EACH_LINK(link, &pools) {
+    EACH_LINK (link, &pools) {
         struct pool *pool = ITEM(link, pool, object.siblings);
         if (!pool->destroyed)
             shrink(pool, pool->threshold & -machine->pool_step);

@@ -18,7 +18,8 @@ static struct place *place_of(struct device *device, CUmemAllocationType type)
     return place;
 }
 
-static CUresult locate(const CUmemLocation *location, CUmemAllocationType type, struct device **device)
+static CUresult locate(const CUmemLocation *location, CUmemAllocationType type,
+                       struct device **device)
 {
     VALID(location);
     VALID(type == CU_MEM_ALLOCATION_TYPE_PINNED ||
@@ -66,7 +67,8 @@ static CUresult get_pool(CUmemoryPool *handle, const CUmemLocation *location,
     ANSWER(handle, (CUmemoryPool)(current ? place->current : place->default_pool));
 }
 
-CUresult cuMemGetDefaultMemPool(CUmemoryPool *pool, CUmemLocation *location, CUmemAllocationType type)
+CUresult cuMemGetDefaultMemPool(CUmemoryPool *pool, CUmemLocation *location,
+                                CUmemAllocationType type)
 {
     return get_pool(pool, location, type, false);
 }

@@ -43,9 +43,7 @@ static const int attributes[CU_DEVICE_ATTRIBUTE_MAX] = {
     ATTRIBUTE(MAXIMUM_TEXTURE3D_HEIGHT) = 16384,
     ATTRIBUTE(MAXIMUM_TEXTURE3D_DEPTH) = 16384,
     ATTRIBUTE(ASYNC_ENGINE_COUNT) = 3,
-    ATTRIBUTE(HOST_NUMA_ID) = 0,
     ATTRIBUTE(NUMA_ID) = -1,
-    ATTRIBUTE(MEMPOOL_SUPPORTED_HANDLE_TYPES) = CU_MEM_HANDLE_TYPE_NONE,
     ATTRIBUTE(CAN_MAP_HOST_MEMORY) = true,
     ATTRIBUTE(CONCURRENT_KERNELS) = true,
     ATTRIBUTE(CONCURRENT_MANAGED_ACCESS) = true,
@@ -107,7 +105,10 @@ static CUresult get_uuid(CUuuid *uuid, CUdevice ordinal, bool of_slice)
 }
 
 CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice ordinal) { return get_uuid(uuid, ordinal, false); }
-CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice ordinal) { return get_uuid(uuid, ordinal, true); }
+CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice ordinal)
+{
+    return get_uuid(uuid, ordinal, true);
+}
 
 CUresult cuDeviceTotalMem_v2(size_t *bytes, CUdevice ordinal)
 {

@@ -43,7 +43,10 @@ static CUresult describe_error(CUresult error, const char **text, bool by_name)
     return CUDA_ERROR_INVALID_VALUE;
 }
 
-CUresult cuGetErrorName(CUresult error, const char **text) { return describe_error(error, text, true); }
+CUresult cuGetErrorName(CUresult error, const char **text)
+{
+    return describe_error(error, text, true);
+}
 
 CUresult cuGetErrorString(CUresult error, const char **text)
 {

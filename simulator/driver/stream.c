@@ -103,9 +103,18 @@ CUresult cuStreamDestroy(CUstream handle) { return cuStreamDestroy_v2(handle); }
 CUresult cuStreamGetFlags(CUstream handle, unsigned *flags) { QUERY(flags, stream->flags); }
 CUresult cuStreamGetPriority(CUstream handle, int *priority) { QUERY(priority, stream->priority); }
 CUresult cuStreamGetId(CUstream handle, unsigned long long *id) { QUERY(id, stream->id); }
-CUresult cuStreamGetCtx(CUstream handle, CUcontext *context) { QUERY(context, (CUcontext)stream->context); }
-CUresult cuStreamGetDevice(CUstream handle, CUdevice *device) { QUERY(device, stream->context->device->ordinal); }
-CUresult cuStreamGetGreenCtx(CUstream handle, CUgreenCtx *green) { QUERY(green, (CUgreenCtx)stream->context->green); }
+CUresult cuStreamGetCtx(CUstream handle, CUcontext *context)
+{
+    QUERY(context, (CUcontext)stream->context);
+}
+CUresult cuStreamGetDevice(CUstream handle, CUdevice *device)
+{
+    QUERY(device, stream->context->device->ordinal);
+}
+CUresult cuStreamGetGreenCtx(CUstream handle, CUgreenCtx *green)
+{
+    QUERY(green, (CUgreenCtx)stream->context->green);
+}
 
 CUresult cuStreamGetCtx_v2(CUstream handle, CUcontext *context, CUgreenCtx *green)
 {
@@ -120,7 +129,8 @@ CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void *argument)
 {
     ENTER();
     VALID(function);
-    return stream_submit(stream, (struct work){CU_GRAPH_NODE_TYPE_HOST, .host = {function, argument}});
+    return stream_submit(stream,
+                         (struct work){CU_GRAPH_NODE_TYPE_HOST, .host = {function, argument}});
 }
 
 static CUresult see_stream(CUstream handle, bool synchronize)
@@ -135,7 +145,8 @@ static CUresult see_stream(CUstream handle, bool synchronize)
     return CUDA_SUCCESS;
 }
 
-CUresult cuStreamAddCallback(CUstream stream, CUstreamCallback callback, void *argument, unsigned flags)
+CUresult cuStreamAddCallback(CUstream stream, CUstreamCallback callback, void *argument,
+                             unsigned flags)
 {
     VALID(callback && flags == 0);
     TRY(see_stream(stream, false));
@@ -223,7 +234,10 @@ CUresult cuEventRecordWithFlags(CUevent event_handle, CUstream stream_handle, un
     return CUDA_SUCCESS;
 }
 
-CUresult cuEventRecord(CUevent event, CUstream stream) { return cuEventRecordWithFlags(event, stream, 0); }
+CUresult cuEventRecord(CUevent event, CUstream stream)
+{
+    return cuEventRecordWithFlags(event, stream, 0);
+}
 
 CUresult cuEventElapsedTime_v2(float *milliseconds, CUevent start_handle, CUevent end_handle)
 {
@@ -231,7 +245,8 @@ CUresult cuEventElapsedTime_v2(float *milliseconds, CUevent start_handle, CUeven
     EVENT(start, start_handle);
     EVENT(end, end_handle);
     VALID(milliseconds);
-    REQUIRE(start->moment && end->moment && !((start->flags | end->flags) & CU_EVENT_DISABLE_TIMING),
+    REQUIRE(start->moment && end->moment &&
+                !((start->flags | end->flags) & CU_EVENT_DISABLE_TIMING),
             CUDA_ERROR_INVALID_HANDLE);
     ANSWER(milliseconds, end->milliseconds - start->milliseconds);
 }

@@ -123,7 +123,8 @@ void user_objects_release(struct list *);
 
 CUresult graph_add_allocation(struct graph *, const struct nodes *dependencies,
                               CUDA_MEM_ALLOC_NODE_PARAMS *, struct node **);
-CUresult graph_add_free(struct graph *, const struct nodes *dependencies, CUdeviceptr, struct node **);
+CUresult graph_add_free(struct graph *, const struct nodes *dependencies, CUdeviceptr,
+                        struct node **);
 void work_retain(const struct work *);
 void work_release(const struct work *);
 CUresult graph_memory_back(const struct work *steps, size_t count);

@@ -36,21 +36,21 @@ static void add_share(struct list *shares, struct user_object *user_object, unsi
 
 void user_objects_copy(struct list *to, const struct list *from)
 {
-    EACH_LINK(link, from)
+    EACH_LINK (link, from)
         add_share(to, ITEM(link, share, siblings)->user_object, 1);
 }
 
 void user_objects_release(struct list *shares)
 {
-    EACH_LINK(link, shares) {
+    EACH_LINK (link, shares) {
         struct share *share = ITEM(link, share, siblings);
         release(share->user_object, share->count);
         free(share);
     }
 }
 
-CUresult cuUserObjectCreate(CUuserObject *handle, void *argument, CUhostFn destroy, unsigned references,
-                            unsigned flags)
+CUresult cuUserObjectCreate(CUuserObject *handle, void *argument, CUhostFn destroy,
+                            unsigned references, unsigned flags)
 {
     ENTER();
     VALID(handle && destroy && references && flags == CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
@@ -76,7 +76,8 @@ CUresult cuUserObjectRelease(CUuserObject handle, unsigned count)
     return CUDA_SUCCESS;
 }
 
-CUresult cuGraphRetainUserObject(CUgraph graph_handle, CUuserObject handle, unsigned count, unsigned flags)
+CUresult cuGraphRetainUserObject(CUgraph graph_handle, CUuserObject handle, unsigned count,
+                                 unsigned flags)
 {
     ENTER();
     GRAPH(graph, graph_handle);

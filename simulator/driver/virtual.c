@@ -248,7 +248,8 @@ CUresult cuMemUnmap(CUdeviceptr address, size_t size)
 
 static int access_index(struct device *device) { return device ? device->ordinal : MAX_CARDS; }
 
-CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc *access, size_t count)
+CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc *access,
+                        size_t count)
 {
     ENTER();
     struct mapping **pages = find_mappings(address, size);
@@ -262,7 +263,8 @@ CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc 
     return CUDA_SUCCESS;
 }
 
-CUresult cuMemGetAccess(unsigned long long *flags, const CUmemLocation *location, CUdeviceptr address)
+CUresult cuMemGetAccess(unsigned long long *flags, const CUmemLocation *location,
+                        CUdeviceptr address)
 {
     ENTER();
     struct mapping *mapping = mapping_around(address);

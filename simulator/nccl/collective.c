@@ -38,10 +38,19 @@ static _Thread_local struct {
 } group;
 
 static bool includes(int who, int rank) { return who == EVERYONE || who == rank; }
-static bool sends(const struct operation *op) { return op->input && includes(op->sender, op->communicator->rank); }
-static bool receives(const struct operation *op) { return op->output && includes(op->receiver, op->communicator->rank); }
+static bool sends(const struct operation *op)
+{
+    return op->input && includes(op->sender, op->communicator->rank);
+}
+static bool receives(const struct operation *op)
+{
+    return op->output && includes(op->receiver, op->communicator->rank);
+}
 static size_t piece_size(const struct operation *op) { return op->count * type_size(op->type); }
-static int sender_count(const struct operation *op) { return op->sender == EVERYONE ? op->communicator->size : 1; }
+static int sender_count(const struct operation *op)
+{
+    return op->sender == EVERYONE ? op->communicator->size : 1;
+}
 
 static struct transfer *plan(struct operation *op, struct transfer *next)
 {
@@ -54,7 +63,8 @@ static struct transfer *plan(struct operation *op, struct transfer *next)
     for (int rank = 0; rank < self->size; rank++) {
         if (sends(op) && includes(op->receiver, rank)) {
             const char *piece = real ? op->input + (op->scatter ? rank * size : 0) : "";
-            *next++ = (struct transfer){{.fd = self->to[rank], .events = POLLOUT}, (char *)piece, size};
+            *next++ =
+                (struct transfer){{.fd = self->to[rank], .events = POLLOUT}, (char *)piece, size};
         }
         if (receives(op) && includes(op->sender, rank)) {
             *next++ = (struct transfer){{.fd = self->from[rank], .events = POLLIN}, place, size};
@@ -67,8 +77,9 @@ static struct transfer *plan(struct operation *op, struct transfer *next)
 static bool advance(struct transfer *transfer)
 {
     bool out = transfer->line.events == POLLOUT;
-    ssize_t moved = out ? send(transfer->line.fd, transfer->data, transfer->left, MSG_DONTWAIT | MSG_NOSIGNAL)
-                        : recv(transfer->line.fd, transfer->data, transfer->left, MSG_DONTWAIT);
+    ssize_t moved =
+        out ? send(transfer->line.fd, transfer->data, transfer->left, MSG_DONTWAIT | MSG_NOSIGNAL)
+            : recv(transfer->line.fd, transfer->data, transfer->left, MSG_DONTWAIT);
     if (moved <= 0)
         return moved < 0 && errno == EAGAIN;
     transfer->data += moved;
@@ -140,7 +151,9 @@ static enum result run(struct operation *operations, size_t count)
 
 enum result exchange(struct communicator *self, const void *mine, void *all, size_t size)
 {
-    return run(&(struct operation){self, mine, all, size, INT8, NO_REDUCTION, EVERYONE, EVERYONE, false, NULL}, 1);
+    return run(&(struct operation){self, mine, all, size, INT8, NO_REDUCTION, EVERYONE, EVERYONE,
+                                   false, NULL},
+               1);
 }
 
 static enum result submit(struct operation op, cudaStream_t stream)
@@ -183,17 +196,37 @@ EXPORT enum result ncclGroupEnd(void)
 
 #define BUFFERS const void *input, void *output, size_t count, enum type type
 #define ON struct communicator *self, cudaStream_t stream
-#define SUBMIT(reduction, sender, receiver, scatter) \
-    return submit((struct operation){self, input, output, count, type, reduction, sender, receiver, scatter, NULL}, stream)
+#define SUBMIT(reduction, sender, receiver, scatter)                                      \
+    return submit((struct operation){self, input, output, count, type, reduction, sender, \
+                                     receiver, scatter, NULL},                            \
+                  stream)
 
-EXPORT enum result ncclAllReduce(BUFFERS, enum reduction how, ON) { SUBMIT(how, EVERYONE, EVERYONE, false); }
-EXPORT enum result ncclReduce(BUFFERS, enum reduction how, int root, ON) { SUBMIT(how, EVERYONE, root, false); }
-EXPORT enum result ncclReduceScatter(BUFFERS, enum reduction how, ON) { SUBMIT(how, EVERYONE, EVERYONE, true); }
+EXPORT enum result ncclAllReduce(BUFFERS, enum reduction how, ON)
+{
+    SUBMIT(how, EVERYONE, EVERYONE, false);
+}
+EXPORT enum result ncclReduce(BUFFERS, enum reduction how, int root, ON)
+{
+    SUBMIT(how, EVERYONE, root, false);
+}
+EXPORT enum result ncclReduceScatter(BUFFERS, enum reduction how, ON)
+{
+    SUBMIT(how, EVERYONE, EVERYONE, true);
+}
 EXPORT enum result ncclAllGather(BUFFERS, ON) { SUBMIT(NO_REDUCTION, EVERYONE, EVERYONE, false); }
 EXPORT enum result ncclAlltoAll(BUFFERS, ON) { SUBMIT(NO_REDUCTION, EVERYONE, EVERYONE, true); }
-EXPORT enum result ncclGather(BUFFERS, int root, ON) { SUBMIT(NO_REDUCTION, EVERYONE, root, false); }
-EXPORT enum result ncclScatter(BUFFERS, int root, ON) { SUBMIT(NO_REDUCTION, root, EVERYONE, true); }
-EXPORT enum result ncclBroadcast(BUFFERS, int root, ON) { SUBMIT(NO_REDUCTION, root, EVERYONE, false); }
+EXPORT enum result ncclGather(BUFFERS, int root, ON)
+{
+    SUBMIT(NO_REDUCTION, EVERYONE, root, false);
+}
+EXPORT enum result ncclScatter(BUFFERS, int root, ON)
+{
+    SUBMIT(NO_REDUCTION, root, EVERYONE, true);
+}
+EXPORT enum result ncclBroadcast(BUFFERS, int root, ON)
+{
+    SUBMIT(NO_REDUCTION, root, EVERYONE, false);
+}
 
 EXPORT enum result ncclBcast(void *buffer, size_t count, enum type type, int root, ON)
 {

@@ -25,9 +25,9 @@ EXPORT const char *ncclGetLastError(struct communicator *communicator) { return 
 
 EXPORT const char *ncclGetErrorString(enum result result)
 {
-    static const char *const names[] = {"no error",       "unhandled cuda error", "unhandled system error",
-                                        "internal error", "invalid argument",     "invalid usage",
-                                        "remote process exited"};
+    static const char *const names[] = {
+        "no error",         "unhandled cuda error", "unhandled system error", "internal error",
+        "invalid argument", "invalid usage",        "remote process exited"};
     return result <= REMOTE_ERROR ? names[result] : "unknown result code";
 }
 
@@ -157,7 +157,8 @@ EXPORT enum result ncclCommDestroy(struct communicator *self)
     return SUCCESS;
 }
 
-EXPORT enum result ncclCommInitRank(struct communicator **handle, int size, struct unique_id id, int rank)
+EXPORT enum result ncclCommInitRank(struct communicator **handle, int size, struct unique_id id,
+                                    int rank)
 {
     if (!handle || rank < 0 || rank >= size || size > MAX_RANKS)
         return INVALID_ARGUMENT;
@@ -173,14 +174,14 @@ EXPORT enum result ncclCommInitRank(struct communicator **handle, int size, stru
     return result;
 }
 
-EXPORT enum result ncclCommInitRankConfig(struct communicator **handle, int size, struct unique_id id,
-                                          int rank, void *config)
+EXPORT enum result ncclCommInitRankConfig(struct communicator **handle, int size,
+                                          struct unique_id id, int rank, void *config)
 {
     return ncclCommInitRank(handle, size, id, rank);
 }
 
-EXPORT enum result ncclCommInitRankScalable(struct communicator **handle, int size, int rank, int id_count,
-                                            struct unique_id *ids, void *config)
+EXPORT enum result ncclCommInitRankScalable(struct communicator **handle, int size, int rank,
+                                            int id_count, struct unique_id *ids, void *config)
 {
     return ncclCommInitRank(handle, size, ids[0], rank);
 }
@@ -208,19 +209,35 @@ EXPORT enum result ncclCommSplit(struct communicator *parent, int color, int key
     return color == NO_COLOR ? SUCCESS : ncclCommInitRank(handle, size, id, rank);
 }
 
-EXPORT enum result ncclCommCount(struct communicator *self, int *size) { return answer(size, self->size); }
-EXPORT enum result ncclCommUserRank(struct communicator *self, int *rank) { return answer(rank, self->rank); }
-EXPORT enum result ncclCommCuDevice(struct communicator *self, int *device) { return answer(device, self->device); }
-EXPORT enum result ncclCommGetAsyncError(struct communicator *self, int *error) { return answer(error, self->failure); }
+EXPORT enum result ncclCommCount(struct communicator *self, int *size)
+{
+    return answer(size, self->size);
+}
+EXPORT enum result ncclCommUserRank(struct communicator *self, int *rank)
+{
+    return answer(rank, self->rank);
+}
+EXPORT enum result ncclCommCuDevice(struct communicator *self, int *device)
+{
+    return answer(device, self->device);
+}
+EXPORT enum result ncclCommGetAsyncError(struct communicator *self, int *error)
+{
+    return answer(error, self->failure);
+}
 EXPORT enum result ncclCommFinalize(struct communicator *self) { return SUCCESS; }
 
 /* Memory */
 
-EXPORT enum result ncclMemAlloc(void **pointer, size_t size) { return check_cuda(cudaMalloc(pointer, size)); }
+EXPORT enum result ncclMemAlloc(void **pointer, size_t size)
+{
+    return check_cuda(cudaMalloc(pointer, size));
+}
 EXPORT enum result ncclMemFree(void *pointer) { return check_cuda(cudaFree(pointer)); }
 EXPORT enum result ncclCommDeregister(struct communicator *self, void *handle) { return SUCCESS; }
 
-EXPORT enum result ncclCommRegister(struct communicator *self, void *buffer, size_t size, void **handle)
+EXPORT enum result ncclCommRegister(struct communicator *self, void *buffer, size_t size,
+                                    void **handle)
 {
     *handle = buffer;
     return SUCCESS;

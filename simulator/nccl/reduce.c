@@ -3,9 +3,10 @@
 
 size_t type_size(enum type type)
 {
-    static const size_t sizes[TYPES] = {[INT8] = 1,    [UINT8] = 1,    [INT32] = 4,       [UINT32] = 4,
-                                        [INT64] = 8,   [UINT64] = 8,   [FLOAT16] = 2,     [FLOAT32] = 4,
-                                        [FLOAT64] = 8, [BFLOAT16] = 2, [FLOAT8_E4M3] = 1, [FLOAT8_E5M2] = 1};
+    static const size_t sizes[TYPES] = {[INT8] = 1,     [UINT8] = 1,       [INT32] = 4,
+                                        [UINT32] = 4,   [INT64] = 8,       [UINT64] = 8,
+                                        [FLOAT16] = 2,  [FLOAT32] = 4,     [FLOAT64] = 8,
+                                        [BFLOAT16] = 2, [FLOAT8_E4M3] = 1, [FLOAT8_E5M2] = 1};
     return sizes[type];
 }
 
@@ -31,25 +32,29 @@ static uint16_t to_float16(float value)
     return (number.bits >> 16 & 0x8000) | (value != value ? 0x7e00 : size > 0x7c00 ? 0x7c00 : size);
 }
 
-static float from_bfloat16(uint16_t half) { return (union single){.bits = (uint32_t)half << 16}.value; }
+static float from_bfloat16(uint16_t half)
+{
+    return (union single){.bits = (uint32_t)half << 16}.value;
+}
 static uint16_t to_bfloat16(float value) { return ((union single){value}.bits + 0x8000) >> 16; }
 
 /* Sums and products are made in `Wide`, which for integers wraps instead of overflowing. */
-#define REDUCE(Stored, Value, Wide, load, store)                             \
-    for (size_t i = 0; i < count; i++) {                                     \
-        Value total = load(((const Stored *)inputs)[i]);                     \
-        for (int rank = 1; rank < ranks; rank++) {                           \
-            Value next = load(((const Stored *)inputs)[rank * count + i]);   \
-            total = how == PRODUCT   ? (Value)((Wide)total * (Wide)next)     \
-                    : how == MAXIMUM ? (next > total ? next : total)         \
-                    : how == MINIMUM ? (next < total ? next : total)         \
-                                     : (Value)((Wide)total + (Wide)next);    \
-        }                                                                    \
+#define REDUCE(Stored, Value, Wide, load, store)                               \
+    for (size_t i = 0; i < count; i++) {                                       \
+        Value total = load(((const Stored *)inputs)[i]);                       \
+        for (int rank = 1; rank < ranks; rank++) {                             \
+            Value next = load(((const Stored *)inputs)[rank * count + i]);     \
+            total = how == PRODUCT   ? (Value)((Wide)total * (Wide)next)       \
+                    : how == MAXIMUM ? (next > total ? next : total)           \
+                    : how == MINIMUM ? (next < total ? next : total)           \
+                                     : (Value)((Wide)total + (Wide)next);      \
+        }                                                                      \
         ((Stored *)output)[i] = store(how == AVERAGE ? total / ranks : total); \
-    }                                                                        \
+    }                                                                          \
     break
 
-void reduce(void *output, const void *inputs, int ranks, size_t count, enum type type, enum reduction how)
+void reduce(void *output, const void *inputs, int ranks, size_t count, enum type type,
+            enum reduction how)
 {
     switch (type) {
     case INT8:

@@ -273,7 +273,8 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory)
     nvmlMemory_v2_t v2;
     nvmlReturn_t result = read_memory(device, &v2);
     REQUIRE(result == NVML_SUCCESS, result);
-    ANSWER(memory, ((nvmlMemory_t){.total = v2.total, .free = v2.free, .used = v2.total - v2.free}));
+    ANSWER(memory,
+           ((nvmlMemory_t){.total = v2.total, .free = v2.free, .used = v2.total - v2.free}));
 }
 
 /* The first version's entry is a prefix of the later ones'. */
@@ -305,21 +306,21 @@ static nvmlReturn_t list_nothing(nvmlDevice_t device, unsigned *count)
     ANSWER(count, 0);
 }
 
-#define PROCESS_LISTS(version, entry)                                                          \
-    nvmlReturn_t nvmlDeviceGetComputeRunningProcesses##version(nvmlDevice_t device,            \
-                                                               unsigned *count, entry *list)   \
-    {                                                                                          \
-        return list_processes(device, count, list, sizeof *list);                              \
-    }                                                                                          \
-    nvmlReturn_t nvmlDeviceGetGraphicsRunningProcesses##version(nvmlDevice_t device,           \
-                                                                unsigned *count, entry *list)  \
-    {                                                                                          \
-        return list_nothing(device, count);                                                    \
-    }                                                                                          \
-    nvmlReturn_t nvmlDeviceGetMPSComputeRunningProcesses##version(nvmlDevice_t device,         \
+#define PROCESS_LISTS(version, entry)                                                           \
+    nvmlReturn_t nvmlDeviceGetComputeRunningProcesses##version(nvmlDevice_t device,             \
+                                                               unsigned *count, entry *list)    \
+    {                                                                                           \
+        return list_processes(device, count, list, sizeof *list);                               \
+    }                                                                                           \
+    nvmlReturn_t nvmlDeviceGetGraphicsRunningProcesses##version(nvmlDevice_t device,            \
+                                                                unsigned *count, entry *list)   \
+    {                                                                                           \
+        return list_nothing(device, count);                                                     \
+    }                                                                                           \
+    nvmlReturn_t nvmlDeviceGetMPSComputeRunningProcesses##version(nvmlDevice_t device,          \
                                                                   unsigned *count, entry *list) \
-    {                                                                                          \
-        return list_nothing(device, count);                                                    \
+    {                                                                                           \
+        return list_nothing(device, count);                                                     \
     }
 
 PROCESS_LISTS(, nvmlProcessInfo_v1_t)

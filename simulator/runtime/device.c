@@ -18,7 +18,7 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int devic
     TRY(driver.cuDeviceTotalMem_v2(&properties->totalGlobalMem, device));
 
     int value;
-#define GET(member, attribute)                                                        \
+#define GET(member, attribute)                                                         \
     TRY(driver.cuDeviceGetAttribute(&value, CU_DEVICE_ATTRIBUTE_##attribute, device)); \
     properties->member = value
     GET(major, COMPUTE_CAPABILITY_MAJOR);
@@ -67,11 +67,23 @@ cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, in
     FORWARD(cuDeviceGetAttribute(value, (CUdevice_attribute)attribute, device));
 }
 
-cudaError_t cudaDeviceGetPCIBusId(char *id, int length, int device) { FORWARD(cuDeviceGetPCIBusId(id, length, device)); }
-cudaError_t cudaDeviceGetByPCIBusId(int *device, const char *id) { FORWARD(cuDeviceGetByPCIBusId(device, id)); }
+cudaError_t cudaDeviceGetPCIBusId(char *id, int length, int device)
+{
+    FORWARD(cuDeviceGetPCIBusId(id, length, device));
+}
+cudaError_t cudaDeviceGetByPCIBusId(int *device, const char *id)
+{
+    FORWARD(cuDeviceGetByPCIBusId(device, id));
+}
 cudaError_t cudaDeviceSynchronize(void) { IN_CONTEXT(cuCtxSynchronize()); }
-cudaError_t cudaDeviceSetLimit(enum cudaLimit limit, size_t value) { IN_CONTEXT(cuCtxSetLimit((CUlimit)limit, value)); }
-cudaError_t cudaDeviceGetLimit(size_t *value, enum cudaLimit limit) { IN_CONTEXT(cuCtxGetLimit(value, (CUlimit)limit)); }
+cudaError_t cudaDeviceSetLimit(enum cudaLimit limit, size_t value)
+{
+    IN_CONTEXT(cuCtxSetLimit((CUlimit)limit, value));
+}
+cudaError_t cudaDeviceGetLimit(size_t *value, enum cudaLimit limit)
+{
+    IN_CONTEXT(cuCtxGetLimit(value, (CUlimit)limit));
+}
 
 cudaError_t cudaDeviceGetStreamPriorityRange(int *least, int *greatest)
 {

@@ -1,4 +1,5 @@
-/* Launches. No kernel computes, so one driver kernel stands for all that a program was built with. */
+/* Launches. No kernel computes, so one driver kernel stands for all that a program was built with.
+ */
 #include <pthread.h>
 
 #include "runtime.h"
@@ -30,17 +31,18 @@ static CUfunction kernel_for(const void *function)
 cudaError_t cudaLaunchKernel(const void *function, dim3 grid, dim3 block, void **arguments,
                              size_t shared_bytes, cudaStream_t stream)
 {
-    IN_CONTEXT(cuLaunchKernel(kernel_for(function), grid.x, grid.y, grid.z, block.x, block.y, block.z,
-                              shared_bytes, stream, arguments, NULL));
+    IN_CONTEXT(cuLaunchKernel(kernel_for(function), grid.x, grid.y, grid.z, block.x, block.y,
+                              block.z, shared_bytes, stream, arguments, NULL));
 }
 
-cudaError_t cudaLaunchCooperativeKernel(const void *function, dim3 grid, dim3 block, void **arguments,
-                                        size_t shared_bytes, cudaStream_t stream)
+cudaError_t cudaLaunchCooperativeKernel(const void *function, dim3 grid, dim3 block,
+                                        void **arguments, size_t shared_bytes, cudaStream_t stream)
 {
     return cudaLaunchKernel(function, grid, block, arguments, shared_bytes, stream);
 }
 
-cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *config, const void *function, void **arguments)
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *config, const void *function,
+                                void **arguments)
 {
     VALID(config);
     return cudaLaunchKernel(function, config->gridDim, config->blockDim, arguments,
@@ -52,8 +54,9 @@ cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *attributes, const v
     VALID(attributes);
     TRY(start_context());
     *attributes = (struct cudaFuncAttributes){0};
-#define GET(member, name) \
-    TRY(driver.cuFuncGetAttribute(&attributes->member, CU_FUNC_ATTRIBUTE_##name, kernel_for(function)))
+#define GET(member, name)                                                        \
+    TRY(driver.cuFuncGetAttribute(&attributes->member, CU_FUNC_ATTRIBUTE_##name, \
+                                  kernel_for(function)))
     GET(maxThreadsPerBlock, MAX_THREADS_PER_BLOCK);
     GET(numRegs, NUM_REGS);
     GET(ptxVersion, PTX_VERSION);
@@ -62,23 +65,26 @@ cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *attributes, const v
     return cudaSuccess;
 }
 
-cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *blocks, const void *function,
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *blocks,
+                                                                   const void *function,
                                                                    int threads, size_t shared_bytes,
                                                                    unsigned flags)
 {
-    IN_CONTEXT(cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(blocks, kernel_for(function), threads,
-                                                                    shared_bytes, flags));
+    IN_CONTEXT(cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(blocks, kernel_for(function),
+                                                                    threads, shared_bytes, flags));
 }
 
-cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, const void *function, int threads,
-                                                          size_t shared_bytes)
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, const void *function,
+                                                          int threads, size_t shared_bytes)
 {
-    return cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(blocks, function, threads, shared_bytes, 0);
+    return cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(blocks, function, threads,
+                                                                  shared_bytes, 0);
 }
 
-cudaError_t cudaLibraryLoadData(cudaLibrary_t *library, const void *code, enum cudaJitOption *jit_options,
-                                void **jit_values, unsigned jit_count, enum cudaLibraryOption *options,
-                                void **values, unsigned count)
+cudaError_t cudaLibraryLoadData(cudaLibrary_t *library, const void *code,
+                                enum cudaJitOption *jit_options, void **jit_values,
+                                unsigned jit_count, enum cudaLibraryOption *options, void **values,
+                                unsigned count)
 {
     FORWARD(cuLibraryLoadData(library, code, (CUjit_option *)jit_options, jit_values, jit_count,
                               (CUlibraryOption *)options, values, count));
@@ -106,7 +112,8 @@ static _Thread_local int depth;
 
 EXPORT void **__cudaRegisterFatBinary(void *fat_binary) { return fat_binary; }
 
-EXPORT unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t stream)
+EXPORT unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared_bytes,
+                                            cudaStream_t stream)
 {
     VALID(depth < MAX_NESTED_LAUNCHES);
     configurations[depth++] = (struct configuration){grid, block, shared_bytes, stream};
@@ -143,8 +150,10 @@ EXPORT cudaError_t __cudaLaunchKernel(cudaKernel_t kernel, dim3 grid, dim3 block
     return cudaLaunchKernel(kernel, grid, block, arguments, shared_bytes, stream);
 }
 
-EXPORT cudaError_t __cudaLaunchKernel_ptsz(cudaKernel_t kernel, dim3 grid, dim3 block, void **arguments,
-                                           size_t shared_bytes, cudaStream_t stream)
+EXPORT cudaError_t __cudaLaunchKernel_ptsz(cudaKernel_t kernel, dim3 grid, dim3 block,
+                                           void **arguments, size_t shared_bytes,
+                                           cudaStream_t stream)
 {
-    return cudaLaunchKernel(kernel, grid, block, arguments, shared_bytes, stream ? stream : cudaStreamPerThread);
+    return cudaLaunchKernel(kernel, grid, block, arguments, shared_bytes,
+                            stream ? stream : cudaStreamPerThread);
 }

@@ -39,7 +39,10 @@ cudaError_t cudaFree(void *pointer)
     IN_CONTEXT(cuMemFree_v2(ADDRESS(pointer)));
 }
 
-cudaError_t cudaMemGetInfo(size_t *free, size_t *total) { IN_CONTEXT(cuMemGetInfo_v2(free, total)); }
+cudaError_t cudaMemGetInfo(size_t *free, size_t *total)
+{
+    IN_CONTEXT(cuMemGetInfo_v2(free, total));
+}
 
 cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, const void *pointer)
 {
@@ -47,12 +50,14 @@ cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, c
     TRY(start_driver());
     *attributes = (struct cudaPointerAttributes){0};
     unsigned managed;
-    CUpointer_attribute wanted[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
-                                    CU_POINTER_ATTRIBUTE_DEVICE_POINTER, CU_POINTER_ATTRIBUTE_HOST_POINTER,
-                                    CU_POINTER_ATTRIBUTE_IS_MANAGED};
+    CUpointer_attribute wanted[] = {
+        CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+        CU_POINTER_ATTRIBUTE_DEVICE_POINTER, CU_POINTER_ATTRIBUTE_HOST_POINTER,
+        CU_POINTER_ATTRIBUTE_IS_MANAGED};
     void *values[] = {&attributes->type, &attributes->device, &attributes->devicePointer,
                       &attributes->hostPointer, &managed};
-    TRY(driver.cuPointerGetAttributes(sizeof values / sizeof *values, wanted, values, ADDRESS(pointer)));
+    TRY(driver.cuPointerGetAttributes(sizeof values / sizeof *values, wanted, values,
+                                      ADDRESS(pointer)));
     if (managed)
         attributes->type = cudaMemoryTypeManaged;
     return cudaSuccess;
@@ -60,10 +65,16 @@ cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, c
 
 /* Host memory */
 
-cudaError_t cudaHostAlloc(void **pointer, size_t size, unsigned flags) { IN_CONTEXT(cuMemHostAlloc(pointer, size, flags)); }
+cudaError_t cudaHostAlloc(void **pointer, size_t size, unsigned flags)
+{
+    IN_CONTEXT(cuMemHostAlloc(pointer, size, flags));
+}
 cudaError_t cudaMallocHost(void **pointer, size_t size) { return cudaHostAlloc(pointer, size, 0); }
 cudaError_t cudaFreeHost(void *pointer) { IN_CONTEXT(cuMemFreeHost(pointer)); }
-cudaError_t cudaHostRegister(void *pointer, size_t size, unsigned flags) { IN_CONTEXT(cuMemHostRegister_v2(pointer, size, flags)); }
+cudaError_t cudaHostRegister(void *pointer, size_t size, unsigned flags)
+{
+    IN_CONTEXT(cuMemHostRegister_v2(pointer, size, flags));
+}
 cudaError_t cudaHostUnregister(void *pointer) { IN_CONTEXT(cuMemHostUnregister(pointer)); }
 
 cudaError_t cudaHostGetDevicePointer(void **pointer, void *host, unsigned flags)
@@ -78,16 +89,32 @@ cudaError_t cudaMallocAsync(void **pointer, size_t size, cudaStream_t stream)
     IN_CONTEXT(cuMemAllocAsync(OUTPUT(pointer), size, stream));
 }
 
-cudaError_t cudaMallocFromPoolAsync(void **pointer, size_t size, cudaMemPool_t pool, cudaStream_t stream)
+cudaError_t cudaMallocFromPoolAsync(void **pointer, size_t size, cudaMemPool_t pool,
+                                    cudaStream_t stream)
 {
     IN_CONTEXT(cuMemAllocFromPoolAsync(OUTPUT(pointer), size, pool, stream));
 }
 
-cudaError_t cudaFreeAsync(void *pointer, cudaStream_t stream) { IN_CONTEXT(cuMemFreeAsync(ADDRESS(pointer), stream)); }
-cudaError_t cudaDeviceGetDefaultMemPool(cudaMemPool_t *pool, int device) { FORWARD(cuDeviceGetDefaultMemPool(pool, device)); }
-cudaError_t cudaDeviceGetMemPool(cudaMemPool_t *pool, int device) { FORWARD(cuDeviceGetMemPool(pool, device)); }
-cudaError_t cudaDeviceSetMemPool(int device, cudaMemPool_t pool) { FORWARD(cuDeviceSetMemPool(device, pool)); }
-cudaError_t cudaMemPoolTrimTo(cudaMemPool_t pool, size_t keep) { FORWARD(cuMemPoolTrimTo(pool, keep)); }
+cudaError_t cudaFreeAsync(void *pointer, cudaStream_t stream)
+{
+    IN_CONTEXT(cuMemFreeAsync(ADDRESS(pointer), stream));
+}
+cudaError_t cudaDeviceGetDefaultMemPool(cudaMemPool_t *pool, int device)
+{
+    FORWARD(cuDeviceGetDefaultMemPool(pool, device));
+}
+cudaError_t cudaDeviceGetMemPool(cudaMemPool_t *pool, int device)
+{
+    FORWARD(cuDeviceGetMemPool(pool, device));
+}
+cudaError_t cudaDeviceSetMemPool(int device, cudaMemPool_t pool)
+{
+    FORWARD(cuDeviceSetMemPool(device, pool));
+}
+cudaError_t cudaMemPoolTrimTo(cudaMemPool_t pool, size_t keep)
+{
+    FORWARD(cuMemPoolTrimTo(pool, keep));
+}
 cudaError_t cudaMemPoolDestroy(cudaMemPool_t pool) { FORWARD(cuMemPoolDestroy(pool)); }
 
 cudaError_t cudaMemPoolCreate(cudaMemPool_t *pool, const struct cudaMemPoolProps *properties)
@@ -123,31 +150,39 @@ cudaError_t cudaMemcpyPeer(void *to, int to_device, const void *from, int from_d
     return cudaMemcpy(to, from, size, cudaMemcpyDefault);
 }
 
-cudaError_t cudaMemcpyPeerAsync(void *to, int to_device, const void *from, int from_device, size_t size,
-                                cudaStream_t stream)
+cudaError_t cudaMemcpyPeerAsync(void *to, int to_device, const void *from, int from_device,
+                                size_t size, cudaStream_t stream)
 {
     return cudaMemcpyAsync(to, from, size, cudaMemcpyDefault, stream);
 }
 
-#define RECTANGLE                                                                                 \
-    &(CUDA_MEMCPY2D){.srcMemoryType = CU_MEMORYTYPE_UNIFIED, .srcDevice = ADDRESS(from),          \
-                     .srcPitch = from_pitch, .dstMemoryType = CU_MEMORYTYPE_UNIFIED,              \
-                     .dstDevice = ADDRESS(to), .dstPitch = to_pitch, .WidthInBytes = width,       \
+#define RECTANGLE                                            \
+    &(CUDA_MEMCPY2D){.srcMemoryType = CU_MEMORYTYPE_UNIFIED, \
+                     .srcDevice = ADDRESS(from),             \
+                     .srcPitch = from_pitch,                 \
+                     .dstMemoryType = CU_MEMORYTYPE_UNIFIED, \
+                     .dstDevice = ADDRESS(to),               \
+                     .dstPitch = to_pitch,                   \
+                     .WidthInBytes = width,                  \
                      .Height = height}
 
-cudaError_t cudaMemcpy2D(void *to, size_t to_pitch, const void *from, size_t from_pitch, size_t width,
-                         size_t height, enum cudaMemcpyKind kind)
+cudaError_t cudaMemcpy2D(void *to, size_t to_pitch, const void *from, size_t from_pitch,
+                         size_t width, size_t height, enum cudaMemcpyKind kind)
 {
     IN_CONTEXT(cuMemcpy2DUnaligned_v2(RECTANGLE));
 }
 
 cudaError_t cudaMemcpy2DAsync(void *to, size_t to_pitch, const void *from, size_t from_pitch,
-                              size_t width, size_t height, enum cudaMemcpyKind kind, cudaStream_t stream)
+                              size_t width, size_t height, enum cudaMemcpyKind kind,
+                              cudaStream_t stream)
 {
     IN_CONTEXT(cuMemcpy2DAsync_v2(RECTANGLE, stream));
 }
 
-cudaError_t cudaMemset(void *to, int value, size_t size) { IN_CONTEXT(cuMemsetD8_v2(ADDRESS(to), value, size)); }
+cudaError_t cudaMemset(void *to, int value, size_t size)
+{
+    IN_CONTEXT(cuMemsetD8_v2(ADDRESS(to), value, size));
+}
 
 cudaError_t cudaMemsetAsync(void *to, int value, size_t size, cudaStream_t stream)
 {
@@ -183,7 +218,10 @@ cudaError_t cudaIpcOpenMemHandle(void **pointer, cudaIpcMemHandle_t handle, unsi
     IN_CONTEXT(cuIpcOpenMemHandle_v2(OUTPUT(pointer), same, flags));
 }
 
-cudaError_t cudaIpcCloseMemHandle(void *pointer) { IN_CONTEXT(cuIpcCloseMemHandle(ADDRESS(pointer))); }
+cudaError_t cudaIpcCloseMemHandle(void *pointer)
+{
+    IN_CONTEXT(cuIpcCloseMemHandle(ADDRESS(pointer)));
+}
 
 cudaError_t cudaIpcGetEventHandle(cudaIpcEventHandle_t *handle, cudaEvent_t event)
 {

@@ -23,7 +23,7 @@ struct calls {
 #undef CALL
 };
 
-extern struct calls drivers[2]; /* the legacy forms, then the per-thread ones */
+extern struct calls drivers[2];              /* the legacy forms, then the per-thread ones */
 extern _Thread_local bool per_thread_stream; /* set while a _ptsz or _ptds twin runs */
 
 #define driver (drivers[per_thread_stream])

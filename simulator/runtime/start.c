@@ -29,7 +29,8 @@ static const struct lookup {
 static int load(void)
 {
     void *library = dlopen("libcuda.so.1", RTLD_NOW);
-    __typeof__(cuGetProcAddress_v2) *resolve = library ? dlsym(library, "cuGetProcAddress_v2") : NULL;
+    __typeof__(cuGetProcAddress_v2) *resolve =
+        library ? dlsym(library, "cuGetProcAddress_v2") : NULL;
     if (!resolve)
         return cudaErrorInsufficientDriver;
 
@@ -58,7 +59,8 @@ cudaError_t cudaDriverGetVersion(int *version)
 {
     VALID(version);
     *version = 0;
-    return load_driver() == cudaSuccess ? remember(driver.cuDriverGetVersion(version)) : cudaSuccess;
+    return load_driver() == cudaSuccess ? remember(driver.cuDriverGetVersion(version))
+                                        : cudaSuccess;
 }
 
 cudaError_t cudaRuntimeGetVersion(int *version)
@@ -88,7 +90,8 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **address, u
 {
     if (flags == cudaEnableDefault && per_thread_stream)
         flags = cudaEnablePerThreadDefaultStream;
-    FORWARD(cuGetProcAddress_v2(name, address, version, flags, (CUdriverProcAddressQueryResult *)status));
+    FORWARD(cuGetProcAddress_v2(name, address, version, flags,
+                                (CUdriverProcAddressQueryResult *)status));
 }
 
 cudaError_t cudaGetDriverEntryPoint(const char *name, void **address, unsigned long long flags,
@@ -104,7 +107,8 @@ int primary_context(int device, CUcontext *context)
     TRY(start_driver());
     TRY(driver.cuDeviceGet(&device, device));
     pthread_mutex_lock(&primaries_mutex);
-    int result = primaries[device] ? 0 : driver.cuDevicePrimaryCtxRetain(&primaries[device], device);
+    int result =
+        primaries[device] ? 0 : driver.cuDevicePrimaryCtxRetain(&primaries[device], device);
     *context = primaries[device];
     pthread_mutex_unlock(&primaries_mutex);
     return result;
