@@ -40,8 +40,22 @@ class QuotaCard(TypedDict):
     promised: bool
     used: int
     peak: int
+    joint_peak: int
+    """With no limit: the peak, had the members that lived together all peaked together."""
     largest_request: int
     refusals: int
+
+
+class Holder(TypedDict):
+    """A member that had memory on the card when a request was refused."""
+
+    pid: int
+    program: str
+    rank: int | None
+    orphan: bool
+    used: int
+    elsewhere: int
+    """What it held on the quota's other cards."""
 
 
 class Refusal(TypedDict):
@@ -57,12 +71,16 @@ class Refusal(TypedDict):
     uuid: str
     call: str
     requested: int
+    pieces: int
+    """The part of `requested` and `used` that a request made in pieces had already got."""
     limit: int | None
     used: int
     own: int
     """The part of `used` that the asking process held."""
     orphaned: int
-    """The part of `used` that orphans held."""
+    """The part of `used` that orphans other than the asker held."""
+    holders: list[Holder]
+    """The eight largest."""
     card_free: int
     managed: int
     """What all the ledger's quotas held on the card."""
@@ -103,6 +121,8 @@ def read(path: str) -> QuotaRecord:
                 member["cards"].append(share)
     for refusal in quota["refusals"]:
         refusal.update(limit=_limit(refusal), rank=_rank(refusal))
+        for holder in refusal["holders"]:
+            holder.update(program=_text(holder["program"]), rank=_rank(holder))
         refusal.update(time=refusal["time"] / 1e9, recovered=refusal["recovered"] / 1e9 or None)
     quota.update(
         id=os.path.basename(path).partition(".")[0],

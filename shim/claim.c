@@ -55,5 +55,7 @@ COLD void claim_note_recovery(const struct claim *claim) {
     struct refusal *refusal = &file->refusals[position % MAX_REFUSALS];
     if (file->refusal_count - position <= MAX_REFUSALS && claim->requested >= refusal->requested)
         refusal->recovered = nanoseconds(CLOCK_REALTIME);
+    else if (claim->device->pieces)
+        return;  // the rest of this request is still to come
     claim->device->refused = 0;
 }

@@ -132,6 +132,13 @@ void device_raise_peak(struct device *device) {
     device->card->peak = most_of(device->card->peak, device->card->used);
 }
 
+// Members whose peaks came one after another may reach them together in the next run.
+COLD void device_raise_joint_peak(struct device *device) {
+    device->share->peak = device->share->used;
+    uint64_t sum = hold_sum_peaks(&member.hold, device->index);
+    device->card->joint_peak = most_of(device->card->joint_peak, sum);
+}
+
 // From NVML, as cuMemGetInfo needs a context and may not be allowed during a stream capture.
 static uint64_t card_free(const struct device *device) {
     nvmlDevice_t handle;
@@ -159,13 +166,15 @@ COLD CUresult device_refuse(struct device *device, enum cause cause, const char 
         refusal.limit = device->limit;
         refusal.used = device->card->used;
         refusal.own = device->share->used;
-        if (refusal.used > refusal.own)
-            refusal.orphaned = hold_orphaned(&member.hold, device->index);
+        if (requested > device->pieces && strcmp(call, "cuMemCreate") == 0)
+            refusal.pieces = device->pieces;
+        hold_list_holders(&member.hold, device->index, &refusal);
         refusal.managed += refusal.used;
         device->card->refusals++;
     }
     file->refusals[file->refusal_count % MAX_REFUSALS] = refusal;
     device->refused = ++file->refusal_count;
+    device->pieces = 0;
     unlock();
     return CUDA_ERROR_OUT_OF_MEMORY;
 }

@@ -33,6 +33,7 @@ struct device {
     uint64_t reaped;    // the tick at which we last looked for dead members
     uint64_t seen;      // the card's free bytes plus the quota's use, when last reported
     uint64_t refused;   // one more than the ring position of a refusal that may be retried
+    _Atomic uint64_t pieces;  // small VMM handles created since one was last mapped or released
     bool has_managed, complained;
 
     // overhead.c
@@ -79,6 +80,7 @@ static inline void overhead_measure_if_due(struct device *device) {
 // The rest is called with the lock held.
 
 void device_raise_peak(struct device *device);
+void device_raise_joint_peak(struct device *device);
 void device_reap_if_due(struct device *device);
 
 static inline uint64_t device_room(const struct device *device) {
@@ -90,6 +92,8 @@ static inline void device_charge(struct device *device, uint64_t bytes) {
     device->card->used += bytes;
     device->changes++;
     if (device->card->used > device->card->peak) device_raise_peak(device);
+    if (device->limit == NO_LIMIT && device->share->used > device->share->peak)
+        device_raise_joint_peak(device);
 }
 
 static inline void device_refund(struct device *device, uint64_t bytes) {

@@ -84,14 +84,23 @@ static void join_as_child(void) {
     if (member.standing != OUTSIDE) join();
 }
 
+static int32_t number_in(const char *variable, int32_t otherwise) {
+    const char *digit = getenv(variable);
+    if (!digit || *digit < '0' || *digit > '9') return otherwise;
+    int32_t number = 0;
+    while (*digit >= '0' && *digit <= '9' && number < INT32_MAX / 10)
+        number = number * 10 + (*digit++ - '0');
+    return number;
+}
+
 // A process that can't join says nothing yet: most never use a GPU.
 __attribute__((constructor)) static void join_at_load(void) {
     hold_guard_forks();
     pthread_atfork(before_fork, after_fork, join_as_child);
-    const char *path = getenv("RAYQUOTA_QUOTA"), *digit = getenv("RAYQUOTA_LEADER");
+    const char *path = getenv("RAYQUOTA_QUOTA");
     if (!path || !*path) return;
-    while (digit && *digit >= '0' && *digit <= '9' && leader < INT32_MAX / 10)
-        leader = leader * 10 + (*digit++ - '0');
+    leader = number_in("RAYQUOTA_LEADER", 0);
+    rank = number_in("RANK", -1);  // as torchrun sets it
     snprintf(quota_path, sizeof quota_path, "%s", path);
     join();
 }

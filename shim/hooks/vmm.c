@@ -94,6 +94,16 @@ void vmm_drop_closed_exports(void) {
     unlock();
 }
 
+// torch's expandable segments take one request as a run of small handles, and map them only once
+// they have them all. So such a run is recorded as one request.
+#define LARGEST_PIECE (64 * MIB)
+
+static void end_run(struct backing *backing) {
+    if (!backing || !backing->device->pieces) return;
+    backing->device->pieces = 0;
+    backing->device->refused = 0;
+}
+
 // The hooks
 
 CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t bytes,
@@ -103,6 +113,8 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t bytes,
 
     struct claim claim = {.call = "cuMemCreate", .requested = bytes};
     CUresult result = claim_open(&claim, place);
+    bool is_piece = bytes <= LARGEST_PIECE;
+    if (!result && is_piece) claim.requested += claim.device->pieces;
     if (!result) result = claim_reserve(&claim, bytes);
     if (result) return result;
     struct backing *backing = malloc(sizeof *backing);
@@ -114,6 +126,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t bytes,
     *backing = (struct backing){.device = claim.device, .bytes = bytes, .references = 1};
     lock();
     add_handle(*handle, backing);
+    claim.device->pieces = is_piece ? claim.requested : 0;
     claim_settle(&claim, bytes);
     unlock();
     return CUDA_SUCCESS;
@@ -126,6 +139,7 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
     struct backing *backing = record ? record->object : NULL;
     if (record && --record->owner == 0) table_remove(&handles, record);
     if (backing) backing->device->busy++;
+    end_run(backing);
     unlock();
 
     CUresult result = cuda()->cuMemRelease(handle);
@@ -156,6 +170,7 @@ CUresult cuMemMap(CUdeviceptr address, size_t bytes, size_t offset,
     lock();
     *mapping = (struct mapping){backing_hold(handle), address, bytes, NULL};
     add_mapping(mapping);
+    end_run(mapping->backing);
     unlock();
     return CUDA_SUCCESS;
 }

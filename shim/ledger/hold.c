@@ -77,17 +77,40 @@ void hold_reap(struct hold *hold) {
     recount(file);
 }
 
-uint64_t hold_orphaned(struct hold *hold, int card) {
+static void list_holder(struct refusal *refusal, const struct slot *slot, int card, bool orphan) {
+    struct holder *least = refusal->holders;
+    for (unsigned i = 1; i < MAX_HOLDERS; i++)
+        if (refusal->holders[i].used < least->used) least = &refusal->holders[i];
+    if (slot->shares[card].used <= least->used) return;
+    *least = (struct holder){slot->shares[card].used, 0, slot->pid, slot->rank, orphan, ""};
+    memcpy(least->program, slot->program, sizeof least->program);
+    for (int other = 0; other < MAX_CARDS; other++)
+        if (other != card) least->elsewhere += slot->shares[other].used;
+}
+
+void hold_list_holders(struct hold *hold, int card, struct refusal *refusal) {
     const struct slot *slots = hold->file->slots;
     unsigned count = slot_count(&hold->file->header);
     bool live[MAX_MEMBERS];
     int fd = probe(hold);
     for (unsigned i = 0; i < count; i++) live[i] = file_locked(fd, LIVE_LOCKS + i, 1);
-    uint64_t bytes = 0;
-    for (unsigned i = 0; i < count; i++)
-        if (live[i] && slots[i].shares[card].used && is_orphan(slots, live, count, i))
-            bytes += slots[i].shares[card].used;
-    return bytes;
+    for (unsigned i = 0; i < count; i++) {
+        if (!live[i] || !slots[i].shares[card].used) continue;
+        bool orphan = is_orphan(slots, live, count, i);
+        if (orphan && &slots[i] != hold->slot) refusal->orphaned += slots[i].shares[card].used;
+        list_holder(refusal, &slots[i], card, orphan);
+    }
+}
+
+uint64_t hold_sum_peaks(struct hold *hold, int card) {
+    uint64_t sum = 0;
+    for (unsigned i = 0; i < slot_count(&hold->file->header); i++) {
+        struct slot *slot = &hold->file->slots[i];
+        uint64_t *peak = &slot->shares[card].peak;
+        if (*peak && slot != hold->slot && !file_locked(probe(hold), LIVE_LOCKS + i, 1)) *peak = 0;
+        sum = plus(sum, *peak);
+    }
+    return sum;
 }
 
 static bool owner_is_dead(struct hold *hold, uint32_t token) {

@@ -8,7 +8,7 @@
 #define LEDGER_SUFFIX ".quota"
 #define NO_LIMIT UINT64_MAX
 
-enum { MAX_CARDS = 32, MAX_MEMBERS = 4096, MAX_REFUSALS = 32, UUID_SIZE = 48 };
+enum { MAX_CARDS = 32, MAX_MEMBERS = 4096, MAX_REFUSALS = 32, MAX_HOLDERS = 8, UUID_SIZE = 48 };
 
 // A card's `promise`. Any greater value is a bid that is being checked (admission.c).
 enum { UNPROMISED, PROMISED };
@@ -21,6 +21,7 @@ struct card {
     _Atomic uint64_t promise;
     uint64_t used, reserved;  // sums over the members' shares, rebuilt after a death
     uint64_t peak, largest_request, refusals;
+    uint64_t joint_peak;  // with no limit: the most that living members' own peaks added up to
 };
 
 // One member's part of one card.
@@ -28,6 +29,7 @@ struct share {
     uint64_t used;
     uint64_t reserved;  // for driver calls in flight
     uint64_t overhead;  // the part of `used` that the driver took unasked
+    uint64_t peak;      // kept only where there is no limit
 };
 
 struct slot {
@@ -51,14 +53,24 @@ enum cause {
 #undef X
 };
 
+// A member that had memory on the card when a request was refused.
+struct holder {
+    uint64_t used, elsewhere;  // on this card, and on the quota's others
+    int32_t pid, rank;
+    uint32_t orphan;
+    char program[16];
+};
+
 struct refusal {
     uint64_t time, recovered;  // wall clock; `recovered` is when a retry succeeded, or 0
     uint64_t requested, limit, used;
+    uint64_t pieces;              // what the request had already got, if it came in pieces
     uint64_t own, orphaned;       // parts of `used`: the asker's and the orphans'
     uint64_t card_free, managed;  // the card's free bytes, and those charged to any quota
     int32_t pid, rank;
     uint32_t cause;
     char call[28], uuid[UUID_SIZE];
+    struct holder holders[MAX_HOLDERS];  // the largest, in no order
 };
 
 struct header {

@@ -42,7 +42,8 @@ void hold_wait(struct hold *hold);
 
 // With the lock held:
 void hold_reap(struct hold *hold);
-uint64_t hold_orphaned(struct hold *hold, int card);
+void hold_list_holders(struct hold *hold, int card, struct refusal *refusal);
+uint64_t hold_sum_peaks(struct hold *hold, int card);
 
 // The quota's lock. It is held for a few instructions and never across a driver call.
 static inline void hold_lock(struct hold *hold) {

@@ -36,11 +36,27 @@ static void write_cards(FILE *out, const struct header *header) {
         NUMBER(card, capacity);
         NUMBER(card, limit);
         NUMBER(card, peak);
+        NUMBER(card, joint_peak);
         NUMBER(card, largest_request);
         NUMBER(card, refusals);
         fprintf(out, "\"promised\":%s},", card->promise == PROMISED ? "true" : "false");
     }
     finish(out, !header->card_count, "],");
+}
+
+static void write_holders(FILE *out, const struct refusal *refusal) {
+    fputs("\"holders\":[", out);
+    for (unsigned i = 0; i < MAX_HOLDERS && refusal->holders[i].used; i++) {
+        const struct holder *holder = &refusal->holders[i];
+        fputc('{', out);
+        SIGNED(holder, pid);
+        SIGNED(holder, rank);
+        TEXT(holder, program);
+        NUMBER(holder, used);
+        NUMBER(holder, elsewhere);
+        fprintf(out, "\"orphan\":%s},", holder->orphan ? "true" : "false");
+    }
+    finish(out, !refusal->holders[0].used, "],");
 }
 
 static void write_refusals(FILE *out, const struct quota_file *file) {
@@ -58,6 +74,7 @@ static void write_refusals(FILE *out, const struct quota_file *file) {
         NUMBER(refusal, time);
         NUMBER(refusal, recovered);
         NUMBER(refusal, requested);
+        NUMBER(refusal, pieces);
         NUMBER(refusal, limit);
         NUMBER(refusal, used);
         NUMBER(refusal, own);
@@ -66,6 +83,7 @@ static void write_refusals(FILE *out, const struct quota_file *file) {
         NUMBER(refusal, managed);
         SIGNED(refusal, pid);
         SIGNED(refusal, rank);
+        write_holders(out, refusal);
         fprintf(out, "\"cause\":\"%s\"},", causes[refusal->cause % COUNT(causes)]);
     }
     finish(out, !file->refusal_count, "],");
