@@ -83,8 +83,8 @@ def driver_forms(symbols: Iterable[str]) -> list[Form]:
         legacy = sorted(version for version, twin in known if not twin)
         symbol_at = dict(zip(reversed(legacy), reversed(variants[name]), strict=False))
         for version, twin in sorted(known):
-            if symbol := symbol_at.get(max(v for v in legacy if v <= version)):
-                forms.append(Form(name, version, bool(twin), symbol + twin))
+            if export := symbol_at.get(max(v for v in legacy if v <= version)):
+                forms.append(Form(name, version, bool(twin), export + twin))
     return forms
 
 
