@@ -12,6 +12,7 @@ target_compile_definitions(rayquota PRIVATE
 
 # Before glibc 2.34 these two held calls that are now in libc.
 target_link_libraries(rayquota PRIVATE -Wl,--no-as-needed -l:libdl.so.2 -l:libpthread.so.0)
-target_link_options(rayquota PRIVATE -Wl,-Bsymbolic -Wl,-z,nodelete)
+target_link_options(rayquota PRIVATE
+  -Wl,-Bsymbolic -Wl,-z,nodelete -Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 
 install(TARGETS rayquota LIBRARY DESTINATION rayquota/lib)

@@ -7,7 +7,8 @@
 #define PATIENCE (200 * MILLISECOND)
 
 static uint64_t need(const struct claim *claim, uint64_t most) {
-    return claim->least ? least_of(claim->least(claim), most) : most;
+    if (!claim->least || (claim->pool && claim->pool->overgrown)) return most;
+    return least_of(claim->least(claim), most);
 }
 
 // How far the request is from fitting, were nothing in flight.

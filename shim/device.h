@@ -34,7 +34,8 @@ struct device {
     uint64_t seen;      // the card's free bytes plus the quota's use, when last reported
     uint64_t refused;   // one more than the ring position of a refusal that may be retried
     _Atomic uint64_t pieces;  // small VMM handles created since one was last mapped or released
-    bool has_managed, complained;
+    uint64_t managed;   // the part of our charge that NVML may not count
+    bool complained;
 
     // overhead.c
     _Atomic enum identity identity;

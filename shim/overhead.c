@@ -84,14 +84,14 @@ COLD void overhead_measure(struct device *device, bool new_context) {
     lock();
     unsigned contexts = device->contexts + primary;
     if (measured) {
-        // Calls in flight may or may not be in NVML's figure, and managed memory may never be.
-        // Then all we learn is a lower bound.
-        uint64_t at_most = minus(before.used, before.overhead) + before.reserved +
-                           (device->claimed - claimed);
-        uint64_t overhead = minus(figure, at_most);
-        bool exact = quiet && !device->busy && device->changes == changes &&
-                     !(device->has_managed && contexts);
-        set_overhead(device, exact ? overhead : most_of(overhead, device->share->overhead), false);
+        // Managed memory and calls in flight may or may not be in NVML's figure. Then it only
+        // gives bounds, and the charge moves no further than they require.
+        uint64_t tracked = minus(before.used, before.overhead);
+        uint64_t low = minus(figure, tracked + before.reserved + (device->claimed - claimed));
+        uint64_t high = quiet && !device->busy && device->changes == changes
+                            ? minus(figure + device->managed, tracked)
+                            : UINT64_MAX;
+        set_overhead(device, least_of(most_of(device->share->overhead, low), high), false);
     } else if (entries >= 0 || !contexts || new_context || !device->share->overhead) {
         set_overhead(device, times(contexts, member.hold.file->header.context_estimate), contexts);
     }

@@ -14,6 +14,12 @@ struct pool *pool_find(CUmemoryPool handle) {
     return NULL;
 }
 
+struct pool *pool_numbered(uint32_t number) {
+    struct pool *pool = pools;
+    while (pool->number != number) pool = pool->next;
+    return pool;
+}
+
 static struct pool *find_graphs(int ordinal) {
     EACH_POOL(pool) if (!pool->handle && pool->place == ordinal && !pool->destroyed) return pool;
     return NULL;
@@ -26,6 +32,7 @@ static struct pool *find_unused(void) {
     if (pool) {
         pool->destroyed = true;
         pool->next = pools;
+        pool->number = pool->next ? pool->next->number + 1 : 0;
         pools = pool;
     }
     return pool;
@@ -39,6 +46,7 @@ struct pool *pool_add(CUmemoryPool handle, int place) {
         pool->place = place;
         pool->device = NULL;
         pool->step = USUAL_STEP;
+        pool->overgrown = false;
         pool->version++;
         pool->destroyed = false;
     }
@@ -89,26 +97,23 @@ bool pool_overdrawn(const struct claim *claim, uint64_t before) {
     hold_reap(&member.hold);
     const struct device *device = claim->device;
     uint64_t in_flight = minus(device->card->reserved, device->share->reserved);
-    return plus(device->card->used, in_flight) > device->limit;
+    return claim->pool->overgrown = plus(device->card->used, in_flight) > device->limit;
 }
 
 void pool_refresh(struct pool *pool) {
     pool->readers++;
     if (pool->device) {
         pool_read_and_lock(pool);
+        const struct device *device = pool->device;
+        if (device->card->used <= device->limit) pool->overgrown = false;
         unlock();
     }
     pool->readers--;
 }
 
 uint64_t pool_spare(struct pool *pool) {
-    cuuint64_t used = pool->handle ? UINT64_MAX : pool->live;
-    pool->readers++;
-    if (pool->handle && !pool->destroyed)
-        cuda()->cuMemPoolGetAttribute(pool->handle, CU_MEMPOOL_ATTR_USED_MEM_CURRENT, &used);
-    pool->readers--;
     pool_refresh(pool);
-    return minus(pool->charged, used);
+    return pool->destroyed ? 0 : minus(pool->charged, pool->live);
 }
 
 void pool_trim(struct pool *pool) {
@@ -122,7 +127,9 @@ void pool_trim(struct pool *pool) {
 }
 
 void pools_refresh(struct device *device) {
-    EACH_POOL(pool) if (pool->charged && pool->device == device) pool_refresh(pool);
+    EACH_POOL(pool)
+        if (pool->charged && pool->device == device)
+            (pool->overgrown ? pool_trim : pool_refresh)(pool);
 }
 
 void pools_trim(struct device *device, uint64_t shortfall, const struct pool *except) {

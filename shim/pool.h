@@ -6,6 +6,7 @@
 
 struct pool {
     struct pool *next;  // pools are reused but never freed, so the list is read with no lock
+    uint32_t number;
     _Atomic(CUmemoryPool) handle;  // null for graph memory
     _Atomic int place;
     struct device *_Atomic device;  // set at its first allocation
@@ -16,14 +17,16 @@ struct pool {
     _Atomic uint64_t charged;
     _Atomic uint64_t step;     // it grows by multiples of this
     _Atomic uint64_t version;  // of `charged`, so that an old reading never replaces a newer one
-    _Atomic uint64_t live;     // its allocations; for graph memory, the bytes that outlive graphs
+    _Atomic uint64_t live;     // bytes allocated; for graph memory, those that outlive graphs
+    _Atomic bool overgrown;    // past the limit: it hands out nothing until a trim succeeds
 };
 
 struct pool *pool_find(CUmemoryPool handle);
+struct pool *pool_numbered(uint32_t number);
 struct pool *pool_add(CUmemoryPool handle, int place);
 struct pool *pool_of_graphs(struct device *device);
 
-// The bytes that the pool could hand out without growing.
+// What the pool has reserved but not handed out.
 uint64_t pool_spare(struct pool *pool);
 
 // Reads what the pool has reserved and charges that. Returns with the lock held.

@@ -18,6 +18,10 @@ struct table {
     size_t count, size;  // `size` is 0 or a power of two
 };
 
+// Every place, empty ones too. After a removal, look at the same place again.
+#define EACH_RECORD(place, table) \
+    for (struct record *place = (table).records; place < (table).records + (table).size; place++)
+
 bool table_grow(struct table *table);
 
 static inline size_t table_home(const struct table *table, uint64_t key) {

@@ -39,7 +39,9 @@ def run(source):
     tree = ast.parse(source)
     last = tree.body.pop().value if isinstance(tree.body[-1], ast.Expr) else ast.Constant(None)
     exec(compile(tree, "<test>", "exec"), globals())
-    return eval(compile(ast.fix_missing_locations(ast.Expression(last)), "<test>", "eval"))
+    last = ast.fix_missing_locations(ast.Expression(last))
+    value = eval(compile(last, "<test>", "eval"), globals())
+    return None if callable(value) else value  # an allocation's release stays here
 
 
 def serve(requests, replies):

@@ -60,7 +60,7 @@ static void drop(struct record record) {
 }
 
 void arrays_drop_owned(struct owner owner) {
-    for (struct record *place = arrays.records; place < arrays.records + arrays.size; place++)
+    EACH_RECORD(place, arrays)
         while (place->key && owned_by(place, owner)) drop(table_take(&arrays, place->key));
 }
 

@@ -21,7 +21,8 @@ uint32_t owner_number(const struct device *device, CUcontext context);
 bool owned_by(const struct record *record, struct owner owner);
 
 // linear.c, with the lock held.
-void pointers_add_pooled(CUdeviceptr address, struct pool *pool);
+void pointers_add_pooled(CUdeviceptr address, uint64_t bytes, struct pool *pool);
+uint64_t pointers_pinned(const struct pool *pool);  // the steps that its allocations touch
 void pointers_drop_owned(struct owner owner);
 
 // arrays.c, with the lock held.

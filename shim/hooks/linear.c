@@ -1,11 +1,13 @@
 // Memory known by its address: plain, pitched and managed allocations, and freeing any pointer.
 //
-// The driver takes whole pages, and packs small allocations into shared ones. So the charge is
-// for the pages that an allocation's addresses touch, each counted once.
+// The driver takes whole pages, and packs allocations of up to half a page into shared ones. So
+// the charge is for the pages that an allocation's addresses touch, each counted once.
+#include <stdlib.h>
+
 #include "hooks/hooks.h"
 #include "pool.h"
 
-enum { LINEAR, POOLED };
+enum { LINEAR, MANAGED, POOLED };  // a pooled allocation's `owner` is its pool's number
 enum { ALIGNMENT = 512 };  // of an address, and of a pitch
 
 static PER_PROCESS struct table pointers;
@@ -21,7 +23,7 @@ static uint64_t count_part(struct record allocation, uint64_t start, uint64_t en
         struct record opened = allocation;
         opened.key = start & -size;
         opened.bytes = bytes;
-        opened.kind = allocation.bytes < size;
+        opened.kind = allocation.bytes <= size / 2;
         table_put(&pages, opened);
         return size;
     }
@@ -42,12 +44,15 @@ static inline uint64_t count_pages(struct record allocation, bool add) {
 }
 
 static inline void drop(struct record record) {
-    if (record.kind == LINEAR) {
-        device_refund(&devices[record.ordinal], count_pages(record, false));
-    } else {
-        struct pool *pool = record.object;
-        atomic_store_explicit(&pool->live, pool->live - 1, memory_order_relaxed);
+    struct device *device = &devices[record.ordinal];
+    if (record.kind == POOLED) {
+        struct pool *pool = pool_numbered(record.owner);
+        atomic_store_explicit(&pool->live, pool->live - record.bytes, memory_order_relaxed);
+        return;
     }
+    uint64_t bytes = count_pages(record, false);
+    if (record.kind == MANAGED) device->managed = minus(device->managed, bytes);
+    device_refund(device, bytes);
 }
 
 // If the driver hands out an address that we still list, it was freed in a way we didn't see.
@@ -56,26 +61,41 @@ static inline void add(struct record record) {
     if (stale.key) drop(stale);
 }
 
-void pointers_add_pooled(CUdeviceptr address, struct pool *pool) {
-    atomic_store_explicit(&pool->live, pool->live + 1, memory_order_relaxed);
-    add((struct record){address, .object = pool, .kind = POOLED, .ordinal = pool->device->ordinal});
+void pointers_add_pooled(CUdeviceptr address, uint64_t bytes, struct pool *pool) {
+    atomic_store_explicit(&pool->live, pool->live + bytes, memory_order_relaxed);
+    add((struct record){address, .bytes = bytes, .owner = pool->number, .kind = POOLED,
+                        .ordinal = pool->device->ordinal});
+}
+
+uint64_t pointers_pinned(const struct pool *pool) {
+    struct table ends = {0};  // only an allocation's first and last steps can be shared
+    uint64_t step = pool->step, inner = 0;
+    EACH_RECORD(record, pointers) {
+        if (!record->key || record->kind != POOLED || record->owner != pool->number) continue;
+        uint64_t first = record->key / step, last = (record->key + record->bytes - 1) / step;
+        inner += minus(last, first + 1);
+        table_put(&ends, (struct record){.key = first + 1});
+        table_put(&ends, (struct record){.key = last + 1});
+    }
+    free(ends.records);
+    return (inner + ends.count) * step;
 }
 
 void pointers_drop_owned(struct owner owner) {
-    for (struct record *place = pointers.records; place < pointers.records + pointers.size; place++)
-        while (place->key && place->kind == LINEAR && owned_by(place, owner))
+    EACH_RECORD(place, pointers)
+        while (place->key && place->kind != POOLED && owned_by(place, owner))
             drop(table_take(&pointers, place->key));
 }
 
 // With under a page left in the quota, a small request may still fit in a page that we hold.
 static uint64_t least_pages(const struct claim *claim) {
     uint64_t size = claim->device->page, bytes = round_up(claim->requested, ALIGNMENT);
-    if (bytes >= size) return UINT64_MAX;
+    if (bytes > size / 2) return UINT64_MAX;
     bool room = false;
     lock();
-    for (struct record *page = pages.records; !room && page < pages.records + pages.size; page++)
-        room = page->key && page->kind && page->ordinal == claim->device->ordinal &&
-               page->bytes + bytes <= size;
+    EACH_RECORD(page, pages)
+        room |= page->key && page->kind && page->ordinal == claim->device->ordinal &&
+                page->bytes + bytes <= size;
     unlock();
     return room ? 0 : UINT64_MAX;
 }
@@ -87,15 +107,17 @@ static inline CUresult reserve(struct claim *claim) {
 }
 
 static inline CUresult settle(struct claim *claim, CUresult result, CUdeviceptr *address,
-                              uint64_t bytes) {
+                              uint64_t bytes, uint8_t kind) {
     if (result || !*address) return claim_fail(claim, result);
-    struct record record = {*address, .bytes = bytes, .ordinal = claim->device->ordinal};
+    struct record record = {*address, .bytes = bytes, .kind = kind, .ordinal = claim->device->ordinal};
     CUcontext context = current_created_context();
 
     lock();
     record.owner = owner_number(claim->device, context);
     add(record);
-    bool fits = claim_settle(claim, count_pages(record, true));
+    uint64_t taken = count_pages(record, true);
+    bool fits = claim_settle(claim, taken);
+    if (fits && kind == MANAGED) claim->device->managed += taken;
     if (!fits) {
         table_take(&pointers, record.key);
         count_pages(record, false);
@@ -112,7 +134,8 @@ CUresult cuMemAlloc_v2(CUdeviceptr *address, size_t bytes) {
     if (unlimited()) return cuda()->cuMemAlloc_v2(address, bytes);
     struct claim claim = {.call = "cuMemAlloc", .requested = bytes};
     CUresult result = reserve(&claim);
-    return result ? result : settle(&claim, cuda()->cuMemAlloc_v2(address, bytes), address, bytes);
+    if (result) return result;
+    return settle(&claim, cuda()->cuMemAlloc_v2(address, bytes), address, bytes, LINEAR);
 }
 
 CUresult cuMemAllocPitch_v2(CUdeviceptr *address, size_t *pitch, size_t width, size_t height,
@@ -123,7 +146,7 @@ CUresult cuMemAllocPitch_v2(CUdeviceptr *address, size_t *pitch, size_t width, s
     CUresult result = reserve(&claim);
     if (result) return result;
     result = cuda()->cuMemAllocPitch_v2(address, pitch, width, height, element);
-    return settle(&claim, result, address, result ? 0 : *pitch * height);
+    return settle(&claim, result, address, result ? 0 : *pitch * height, LINEAR);
 }
 
 // Managed pages can arrive on the card at any time, and can't be refused then. So all count now.
@@ -132,10 +155,7 @@ CUresult cuMemAllocManaged(CUdeviceptr *address, size_t bytes, unsigned flags) {
     struct claim claim = {.call = "cuMemAllocManaged", .requested = bytes};
     CUresult result = reserve(&claim);
     if (result) return result;
-    lock();
-    claim.device->has_managed = true;
-    unlock();
-    return settle(&claim, cuda()->cuMemAllocManaged(address, bytes, flags), address, bytes);
+    return settle(&claim, cuda()->cuMemAllocManaged(address, bytes, flags), address, bytes, MANAGED);
 }
 
 // The record goes before the driver's call, as another thread may be given the address at once.

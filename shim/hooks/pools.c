@@ -46,8 +46,16 @@ static CUresult choose_pool(const struct stream_calls *calls, CUstream stream, C
     return CUDA_SUCCESS;
 }
 
+// An allocation can use any number of idle steps, but the gaps in at most two that are in use.
 static uint64_t least_growth(const struct claim *claim) {
-    return round_up(minus(claim->requested, pool_spare(claim->pool)), claim->pool->step);
+    struct pool *pool = claim->pool;
+    uint64_t usable = pool_spare(pool), gaps = 2 * pool->step;
+    if (least_of(claim->requested, usable) > gaps) {
+        lock();
+        usable = least_of(usable, minus(pool->charged, pointers_pinned(pool)) + gaps);
+        unlock();
+    }
+    return round_up(minus(claim->requested, usable), pool->step);
 }
 
 static inline CUresult forward(const struct stream_calls *calls, CUdeviceptr *address, size_t bytes,
@@ -85,7 +93,7 @@ static inline CUresult allocate(const struct stream_calls *calls, CUdeviceptr *a
 
     pool_read_and_lock(pool);
     bool fits = !pool_overdrawn(&claim, before);
-    if (fits && *address) pointers_add_pooled(*address, pool);
+    if (fits && *address) pointers_add_pooled(*address, bytes, pool);
     if (fits)
         claim_settle(&claim, 0);
     else
@@ -93,8 +101,8 @@ static inline CUresult allocate(const struct stream_calls *calls, CUdeviceptr *a
     unlock();
     if (fits) return CUDA_SUCCESS;
 
-    // The pool couldn't reuse its cache after all. What the trim can't take back stays charged
-    // until the program next synchronises.
+    // The gaps were of no use after all. What the trim can't take back now stays charged until
+    // the program next synchronises.
     calls->free(*address, stream);
     *address = 0;
     pool_trim(pool);

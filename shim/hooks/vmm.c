@@ -60,9 +60,6 @@ static void add_mapping(struct mapping *mapping) {
     table_put(&mappings, (struct record){mapping->address, .object = mapping});
 }
 
-#define EACH_MAPPING(place) \
-    for (struct record *place = mappings.records; place < mappings.records + mappings.size; place++)
-
 // Exported descriptors. We can't see close(), and the number may be reused for another of the
 // driver's files. So each is marked by setting its I/O signal to SIGIO, which is the default anyway.
 
@@ -189,7 +186,7 @@ static struct mapping *take_range(uint64_t start, uint64_t end) {
     for (struct mapping *next; start < end && (next = take_mapping(start, taken)); taken = next)
         start += next->bytes;
     if (start >= end) return taken;
-    EACH_MAPPING(place)
+    EACH_RECORD(place, mappings)
         while (place->key > start && place->key < end) taken = take_mapping(place->key, taken);
     return taken;
 }
@@ -225,7 +222,7 @@ CUresult cuMemUnmap(CUdeviceptr address, size_t bytes) {
 static struct backing *backing_at(uint64_t address) {
     struct record *start = table_find(&mappings, address);
     if (start) return ((struct mapping *)start->object)->backing;
-    EACH_MAPPING(place) {
+    EACH_RECORD(place, mappings) {
         struct mapping *mapping = place->object;
         if (place->key && address - place->key < mapping->bytes) return mapping->backing;
     }
