@@ -1,0 +1,234 @@
+"""Finding torch's, vLLM's and FlashInfer's memory errors in text, however it was mangled.
+
+Lines get wrapped anywhere, even inside a number. So patterns are matched against *squeezed* text:
+lower case, with no colour codes, line prefixes, white space or characters outside ASCII.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from collections.abc import Iterator
+from typing import BinaryIO, Literal, NamedTuple
+
+from rayquota.errors import RayquotaError
+
+Kind = Literal[
+    "torch",
+    "torch_cap",
+    "flashinfer",
+    "vllm_workspace",
+    "vllm_startup",
+    "vllm_cache",
+    "vllm_profiling",
+    "host",
+    "bare",
+]
+
+
+class Message(NamedTuple):
+    """One error. Its figures are bytes or counts, and any that the text lacks is absent."""
+
+    kind: Kind
+    figures: dict[str, int]
+    name: str = ""
+    """The buffer that overflowed, or the device's ordinal."""
+
+
+class _Wording(NamedTuple):
+    kind: Kind
+    start: str
+    fields: tuple[str, ...] = ()
+    """Patterns in which `<label>` stands for a figure."""
+
+
+_WORDINGS = (
+    _Wording(
+        "torch",
+        r"cudaoutofmemory\.triedtoallocate(?=\d)",
+        (
+            "triedtoallocate<requested>",
+            r"gpu(?P<name>\d+)(?:hasa|;)",
+            # Since torch 2.1, which misspelled "capacity".
+            "capaci?tyof<total>",
+            "ofwhich<free>",
+            "thisprocesshas<own>",
+            "<allocated>isallocatedbypytorch",
+            "<unallocated>isreservedbypytorch",
+            "<cap>allowed",
+            # Before that.
+            ";<total>totalcapacity",
+            ";<allocated>alreadyallocated",
+            ";<free>free",
+            ";<reserved>reservedintotal",
+            ";<unallocated>cached",
+        ),
+    ),
+    _Wording(
+        "torch",
+        r"allocationondevice\d+wouldexceedallowedmemory",
+        (
+            r"ondevice(?P<name>\d+)",
+            "currentlyallocated:<allocated>",
+            "requested:<requested>",
+            "devicelimit:<total>",
+            r"accordingtocuda\):<free>",
+            r"memoryfraction\):<cap>",
+        ),
+    ),
+    _Wording(
+        "torch_cap",
+        r"cudaoutofmemory\.allocationwaspreemptivelyrejected",
+        ("requestedsize:<requested>", r"memorylimit\(<cap>"),
+    ),
+    _Wording(
+        "flashinfer",
+        r"outofworkspacememory|(?:bufferoverflowwhenallocating|failedtoallocate)memoryfor"
+        r"(?=\w+?withsize\d+andalignment)",
+        (r"memoryfor(?P<name>\w+?)withsize<requested>", "butonly<free>"),
+    ),
+    _Wording(
+        "vllm_workspace",
+        "workspaceislockedbutallocationfrom",
+        ("requires<requested>", "currentsizeis<total>"),
+    ),
+    _Wording(
+        "vllm_startup",
+        r"freememoryondevice[\w:]*\([\d./]+gib\)onstartupisless",
+        (r"\(<free>/", r"/<total>\)", r"\([\d.]+,<requested>\)"),
+    ),
+    _Wording(
+        "vllm_cache",
+        r"noavailablememoryforthecacheblocks|model'?s?'?smaxseqlen\(\d+\)(?:,\(|islarger)",
+        (
+            r"maxseqlen\(<length>\)",
+            r"\(<requested>kvcacheisneeded",
+            r"availablekvcachememory\(<free>",
+            "maximummodellengthis<fitting>",
+            r"storedinkvcache\(<fitting>",
+        ),
+    ),
+    _Wording("vllm_profiling", r"errorinmemoryprofiling\.initialfreememory"),
+    _Wording(
+        "host",
+        "noderunninglowonmemory|defaultcpuallocator:can'tallocatememory|outofmemory:killedprocess",
+    ),
+    _Wording(
+        "bare",
+        r"error:(?:cuda)?outofmemory(?!\.triedtoallocate\d|\.allocationwas)"
+        r"|cudafailure\d*'outofmemory|resource_exhausted:outofmemory"
+        r"|cuda_error_out_of_memory|cudaerrormemoryallocation|status_alloc_failed",
+    ),
+)
+_START = re.compile("|".join(f"({wording.start})" for wording in _WORDINGS))
+_LONGEST = 1000
+
+# A quick test for text that may hold one of the above. Starting with a literal keeps it quick.
+_BEFORE_MEMORY = (
+    "outof",
+    "out_of_",
+    "cudaerror",
+    "allowed",
+    "workspace",
+    "allocating",
+    "allocate",
+    "available",
+    "kvcache",
+    "errorin",
+    "lowon",
+)
+_AFTER_MEMORY = "ondevice|_utilization`|utilization[(o]|isallocated|inuse|forthecache"
+_SUSPECT = re.compile(
+    f"memory(?:{_AFTER_MEMORY}{''.join(f'|(?<={word}memory)' for word in _BEFORE_MEMORY)})".encode()
+)
+_ALSO_SUSPECT = (b"status_alloc_failed", b"workspaceislockedbut")
+
+_LOWER = bytes(range(256)).lower()
+_INVISIBLE = bytes([*range(ord("!")), *range(ord("~") + 1, 256)])
+_COLOUR = re.compile(rb"(?:\x1b|\\u001b|\\x1b|\\033|\^\[|\xe2\x90\x9b|\xef\xbf\xbd)?\[[\d;]{1,20}m")
+_PREFIXES = re.compile(
+    rb"""^(?:[ \t>|]                                         # quoting and indentation
+        | \([^()\n]{0,200}pid=\d+[^()\n]{0,200}\)            # Ray's and vLLM's workers
+        | \[(?:rank|default)\d+\]:                           # torchrun
+        | [A-Z]{4,8}\ \d\d-\d\d\ [\d:.]{8,15}\ [^\]\n]{0,80}\]  # vLLM's logger
+        | \[?\d{4}-\d\d-\d\d[T\ ][\d:.,+-]{8,30}Z?\]?(?:\ std(?:out|err)\ [FP])?  # time stamps
+        | [\w.-]{1,60}\ +\|                                  # docker compose
+    )+""",
+    re.MULTILINE | re.VERBOSE,
+)
+
+# vLLM's "MB" is binary.
+_UNITS = {"bytes": 1, "kib": 2**10, "mib": 2**20, "mb": 2**20, "gib": 2**30}
+_FIGURE = rf"(?P<\1>\\d{{1,20}}(?:\\.\\d{{1,20}})?(?:{'|'.join(_UNITS)})?)"
+
+_CHUNK, _OVERLAP = 2**18, 2**14
+_FIRST_CHUNKS, _LAST_CHUNKS = 4, 12
+_COMPRESSED = (b"\x1f\x8b", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"PK\x03\x04")
+
+
+def parse(text: str) -> list[Message]:
+    """The errors in `text`, in order."""
+    data = text.encode(errors="replace")
+    return list(_parse(data)) if _is_suspect(data) else []
+
+
+def scan(log: BinaryIO) -> list[Message]:
+    """The first and last errors of a log of any length, in order."""
+    first: list[tuple[bytes, int]] = []
+    last: deque[tuple[bytes, int]] = deque(maxlen=_LAST_CHUNKS)
+    chunk = log.read(_CHUNK)
+    if chunk.startswith(_COMPRESSED):
+        raise RayquotaError("that log is compressed; unpack it, as in: zcat FILE | ... --log -")
+    while chunk:
+        following = log.read(_CHUNK)
+        window = chunk + following[:_OVERLAP]
+        if _is_suspect(window):
+            (first if len(first) < _FIRST_CHUNKS else last).append((window, len(chunk)))
+        chunk = following
+    return [message for window, own in (*first, *last) for message in _parse(window, own)]
+
+
+def most_telling(messages: list[Message]) -> Message | None:
+    """The last error that says more than "out of memory", or else the last."""
+    telling = [message for message in messages if message.kind != "bare"] or messages
+    return telling[-1] if telling else None
+
+
+def _is_suspect(data: bytes) -> bool:
+    data = data.translate(_LOWER, _INVISIBLE)
+    return bool(_SUSPECT.search(data)) or any(words in data for words in _ALSO_SUSPECT)
+
+
+def _squeeze(data: bytes) -> str:
+    data = data.replace(b"\0", b"").replace(b"\r", b"\n")  # UTF-16 becomes ASCII
+    data = data.replace(rb"\r", b"").replace(rb"\n", b"\n")  # as in JSON, or a repr
+    data = _PREFIXES.sub(b"", _COLOUR.sub(b"", data))
+    return data.translate(_LOWER, _INVISIBLE).decode()
+
+
+def _parse(data: bytes, own: int | None = None) -> Iterator[Message]:
+    """Parse the errors that start in `data[:own]`. The rest only completes the last of them."""
+    text = _squeeze(data)
+    end = len(text) if own is None else len(_squeeze(data[:own])) + 100
+    starts = list(_START.finditer(text))
+    stops = [start.start() for start in starts[1:]] + [len(text)]
+    for start, stop in zip(starts, stops, strict=False):
+        if start.start() < end:
+            wording = _WORDINGS[(start.lastindex or 0) - 1]
+            yield _read(wording, text[start.start() : min(stop, start.start() + _LONGEST)])
+
+
+def _read(wording: _Wording, text: str) -> Message:
+    found: dict[str, str] = {}
+    for field in wording.fields:
+        if match := re.search(re.sub(r"(?<!P)<(\w+)>", _FIGURE, field), text):
+            found = {**match.groupdict(), **found}
+    name = found.pop("name", "")
+    if wording.kind == "vllm_startup" and "free" in found:  # as in (3.5/44.4 GiB)
+        found["free"] += "gib"
+    return Message(wording.kind, {label: _number(value) for label, value in found.items()}, name)
+
+
+def _number(figure: str) -> int:
+    digits = figure.rstrip("".join(_UNITS))
+    return round(float(digits) * _UNITS.get(figure[len(digits) :], 1))
