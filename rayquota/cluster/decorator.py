@@ -1,0 +1,218 @@
+"""`@rayquota.remote`: `ray.remote` with a `gpu_memory` option."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, overload
+
+import ray
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from rayquota.cluster import environment, placement, private
+from rayquota.cluster.nodes import ensure_connected
+from rayquota.cluster.reservations import Reservation
+from rayquota.errors import RayquotaError
+from rayquota.sizes import parse_size
+
+if TYPE_CHECKING:
+    from ray.actor import ActorProxy
+    from typing_extensions import Self
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_SIZES = ("gpu_memory", "card_memory")
+_ONLY_WHEN_DECLARED = ("max_calls", "concurrency_groups", "enable_tensor_transport")
+
+
+class _Remote:
+    """A Ray class or function, and the options to call it with."""
+
+    def __init__(self, target: Any, options: dict[str, Any]) -> None:
+        functools.update_wrapper(self, target, updated=())
+        self._name = target.__name__
+        declared = {name: value for name, value in options.items() if name not in _SIZES}
+        self.plain: Any = ray.remote(**declared)(target) if declared else ray.remote(target)
+        self._options = {k: v for k, v in options.items() if k not in _ONLY_WHEN_DECLARED}
+
+    def options(self, **options: Any) -> Self:
+        """The same with some options changed: `gpu_memory`, `card_memory` or any of Ray's.
+
+        Unlike Ray's own `options`, a `runtime_env` here adds to the decorator's.
+        """
+        merged = {**self._options, **options}
+        ours, theirs = self._options.get("runtime_env"), options.get("runtime_env")
+        if ours and theirs:
+            variables = {**environment.variables_of(ours), **environment.variables_of(theirs)}
+            merged["runtime_env"] = environment.with_variables({**ours, **theirs}, variables)
+        if environment.OWN_QUOTA in environment.variables_of(theirs):
+            merged["gpu_memory"] = None  # These came from rayquota.options or group.options.
+        else:
+            _check(merged)
+        changed = copy.copy(self)
+        changed._options = merged
+        return changed
+
+    def bind(self, *args: Any, **kwargs: Any) -> Any:
+        """A node of a Ray DAG, held to the quota when it runs."""
+        return self._with_quota().bind(*args, **kwargs)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError(f"{self._name} runs remotely: call {self._name}.remote(...) instead.")
+
+    def ray_options(self) -> dict[str, Any]:
+        """The options that are Ray's own."""
+        return {name: value for name, value in self._options.items() if name not in _SIZES}
+
+    def _plan(self) -> placement.Plan:
+        options = self._options
+        return placement.plan(options["gpu_memory"], options, options.get("card_memory"))
+
+    def _with_quota(self) -> Any:
+        options = self.ray_options()
+        if self._options["gpu_memory"] is not None:
+            # The mark keeps it off workers that an undecorated task has used.
+            options = self._plan().options(options, fresh=True)
+        return self.plain.options(**options)
+
+
+class RemoteFunction(_Remote, Generic[P, T]):
+    """A function that runs in a fresh worker with its own quota."""
+
+    def remote(self, *args: P.args, **kwargs: P.kwargs) -> ray.ObjectRef[T]:
+        """Start the task."""
+        result: ray.ObjectRef[T] = self._with_quota().remote(*args, **kwargs)
+        return result
+
+
+class RemoteClass(_Remote, Generic[T]):
+    """A class whose actors each have their own quota."""
+
+    def remote(self, *args: Any, **kwargs: Any) -> ActorProxy[T]:
+        """Create the actor. The handle returns at once, and it starts when some card has room."""
+        ensure_connected()
+        options = self.ray_options()
+        if self._options["gpu_memory"] is None or _is_scheduled_by_caller(options):
+            actor = self._with_quota().remote(*args, **kwargs)
+        elif options.get("get_if_exists"):
+            actor = self._get_or_create(options, args, kwargs)
+        else:
+            actor = self._create(options, args, kwargs)
+        return actor  # type: ignore[no-any-return]
+
+    def _get_or_create(self, options: dict[str, Any], args: Any, kwargs: Any) -> Any:
+        """Ray's own `get_if_exists` wouldn't tell us whether the reservation was used."""
+        self.plain.options(**options)  # Ray checks that there is a name.
+        get = functools.partial(ray.get_actor, options["name"], options.get("namespace"))
+        with contextlib.suppress(ValueError):
+            return get()
+        with contextlib.suppress(ray.exceptions.ActorAlreadyExistsError):
+            return self._create({**options, "get_if_exists": False}, args, kwargs)
+        return get()
+
+    def _create(self, options: dict[str, Any], args: Any, kwargs: Any) -> Any:
+        # Ray sends a lone actor to a node whose free fractions only add up to enough, and leaves
+        # it there. A placement group gets an answer from the card itself.
+        plan = self._plan()
+        reservation = Reservation()
+        try:
+            group, fraction = _reserve(reservation, plan, options)
+            placed = {
+                **plan.options(options, fresh=True),
+                "num_gpus": fraction,
+                "label_selector": None,
+                "scheduling_strategy": PlacementGroupSchedulingStrategy(group, 0, False),
+            }
+            actor = self.plain.options(**placed).remote(*args, **kwargs)
+        except BaseException:
+            reservation.cancel()
+            raise
+        reservation.hand_over(group, actor=private.actor_id(actor), process=private.this_process())
+        return actor
+
+
+def _is_scheduled_by_caller(options: dict[str, Any]) -> bool:
+    return bool(
+        options.get("scheduling_strategy") not in (None, "DEFAULT")
+        or options.get("fallback_strategy")
+        or options.get("placement_group", "default") not in (None, "default")
+        or (
+            private.this_process()
+            and ray.get_runtime_context().should_capture_child_tasks_in_placement_group
+        )
+    )
+
+
+def _reserve(
+    reservation: Reservation, plan: placement.Plan, options: dict[str, Any]
+) -> tuple[PlacementGroup, float]:
+    """Reserve the smallest card that has room, or else the first that comes to have it."""
+    cpus = options.get("num_cpus")
+    resources = {**placement.node_resources(options), "CPU": 1 if cpus is None else cpus}
+    lifetime = options.get("lifetime")
+    detached = lifetime == "detached" if lifetime else private.actors_are_detached_by_default()
+
+    def request(fraction: float) -> dict[str, Any]:
+        return {
+            "bundles": [{**resources, "GPU": fraction}],
+            "selectors": [plan.selector(options.get("label_selector"), fraction)],
+            "lifetime": "detached" if detached else None,
+        }
+
+    if len(plan.sites) > 1:
+        for site in placement.with_room(plan.sites, resources):
+            preference = private.prefer_node(site.node.id)
+            if group := reservation.reserve_now(**request(site.fraction), **preference):
+                return group, site.fraction
+    return reservation.reserve(**request(plan.fraction)), plan.fraction
+
+
+def _check(options: dict[str, Any]) -> None:
+    placement.check_options(options)
+    parse_size(options["gpu_memory"])
+    if options.get("card_memory") is not None:
+        parse_size(options["card_memory"])
+
+
+class _Decorator(Protocol):
+    @overload
+    def __call__(self, target: type[T], /) -> RemoteClass[T]: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, target: Callable[P, T], /) -> RemoteFunction[P, T]: ...
+
+
+def remote(
+    *, gpu_memory: int | str, card_memory: int | str | None = None, **ray_options: Any
+) -> _Decorator:
+    """`ray.remote` for a class or function that is held to a GPU memory quota.
+
+        @rayquota.remote(gpu_memory="20GiB", max_restarts=1)
+        class Embedder: ...
+
+    Args:
+        gpu_memory: The limit for each actor or task, including the CUDA context.
+        card_memory: The capacity of the cards that the autoscaler will add, for a cluster that
+            has none big enough yet.
+        **ray_options: Any option of `ray.remote` but `num_gpus`.
+    """
+    options = {**ray_options, "gpu_memory": gpu_memory, "card_memory": card_memory}
+    _check(options)
+
+    def decorate(target: Any) -> Any:
+        if inspect.isclass(target):
+            return RemoteClass(target, options)
+        if not inspect.isfunction(target):
+            raise RayquotaError(
+                f"rayquota.remote takes a plain class or function, not {target!r}. For one that "
+                "ray.remote has already decorated, use .options(**rayquota.options(SIZE))."
+            )
+        if options.get("max_calls", 1) != 1:
+            raise RayquotaError("A task with a quota gets a fresh worker, so max_calls must be 1.")
+        return RemoteFunction(target, {**options, "max_calls": 1})
+
+    return decorate

@@ -1,0 +1,119 @@
+"""Placement groups that are given back however their user ends.
+
+Ray removes a placement group only when its job ends. So each reservation is written to the
+cluster's key-value store before anything is reserved, with what it should outlast, and one
+sweeper per job removes those whose owner has gone.
+"""
+
+from __future__ import annotations
+
+import json
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.util import get_current_placement_group, placement_group_table, remove_placement_group
+from ray.util.placement_group import PlacementGroup, placement_group
+
+from rayquota.cluster import private
+
+_GROUP_MARK = " group "
+_VERDICT_SECONDS = 5
+
+
+class Reservation:
+    """Placement groups that last as long as the creating process, until given to another owner."""
+
+    def __init__(self) -> None:
+        from rayquota.cluster import sweeper
+
+        self._held: set[PlacementGroup] = set()
+        self.key = f"{prefix(ray.get_runtime_context().get_job_id())}{uuid.uuid4().hex}"
+        private.store_put(self.key, {"process": private.this_process()})
+        sweeper.ensure_running()
+
+    def reserve(
+        self,
+        bundles: Sequence[Mapping[str, float]],
+        selectors: Sequence[Mapping[str, str]],
+        *,
+        suffix: str | None = None,
+        **arguments: Any,
+    ) -> PlacementGroup:
+        """Ask for a placement group, without waiting for it."""
+        group: PlacementGroup = placement_group(
+            [{name: amount for name, amount in bundle.items() if amount} for bundle in bundles],
+            name=self.key + (suffix or f" {uuid.uuid4().hex}"),
+            bundle_label_selector=[dict(selector) for selector in selectors],
+            **arguments,
+        )
+        self._held.add(group)
+        return group
+
+    def reserve_now(self, *args: Any, **kwargs: Any) -> PlacementGroup | None:
+        """Like `reserve`, but only if Ray finds room at its first attempt."""
+        group = self.reserve(*args, **kwargs)
+        deadline = time.monotonic() + _VERDICT_SECONDS
+        while (record := placement_group_table(group))["state"] != "CREATED":
+            stats = record["stats"]
+            refused = stats["scheduling_attempt"] > 1 or stats["scheduling_state"] in (
+                "NO_RESOURCES",
+                "INFEASIBLE",
+                "FAILED_TO_COMMIT_RESOURCES",
+            )
+            if (refused and record["state"] == "PENDING") or time.monotonic() > deadline:
+                self.release(group)
+                return None
+            time.sleep(0.001)
+        return group
+
+    def release(self, *groups: PlacementGroup) -> None:
+        for group in groups:
+            remove_placement_group(group)
+            self._held.discard(group)
+
+    def release_all(self, *, but: PlacementGroup | None = None) -> None:
+        self.release(*(self._held - {but}))
+
+    def hand_over(self, group: PlacementGroup, **owner: Any) -> None:
+        """Keep this one group for as long as `owner`, whose fields the sweeper reads."""
+        self.release_all(but=group)
+        private.store_put(self.key, {"group": group.id.hex(), **owner})
+
+    def cancel(self) -> None:
+        self.release_all()
+        private.store_delete(self.key)
+
+
+def prefix(job: str) -> str:
+    """How the keys of a job's reservations, and the names of their placement groups, begin."""
+    return f"rayquota/{job}/"
+
+
+@dataclass(frozen=True)
+class GroupQuota:
+    """A group's quota. A placement group passes its workers nothing but its name."""
+
+    key: str
+    name: str
+    limit: int
+
+
+def group_suffix(name: str, limit: int) -> str:
+    """The end of a placement group's name that makes its workers join a quota."""
+    return _GROUP_MARK + json.dumps([name, limit, uuid.uuid4().hex[:8]])
+
+
+def current_group() -> GroupQuota | None:
+    """The quota of the group that this worker's actor or task was placed in, if any."""
+    group = get_current_placement_group()
+    if group is None:
+        return None
+    key, mark, fields = placement_group_table(group)["name"].partition(_GROUP_MARK)
+    if not (mark and key.startswith("rayquota/")):
+        return None
+    name, limit, _ = json.loads(fields)
+    return GroupQuota(group.id.hex(), name, limit)
