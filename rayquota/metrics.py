@@ -11,13 +11,14 @@ import fcntl
 import os
 import threading
 import time
-from typing import BinaryIO
-
-from ray.util.metrics import Gauge
+from typing import TYPE_CHECKING, BinaryIO
 
 from rayquota import quota, records
 from rayquota.errors import RayquotaError
 from rayquota.text import printable
+
+if TYPE_CHECKING:
+    from ray.util.metrics import Gauge
 
 _SECONDS = 2
 _LABELS = ("quota", "quota_id", "kind", "card")
@@ -58,6 +59,8 @@ class _Reporter:
             file.close()
 
     def _report(self, record: records.QuotaRecord) -> None:
+        from ray.util.metrics import Gauge  # here, to keep it out of the worker's start
+
         self._gauges = self._gauges or {
             field: Gauge(name, description, _LABELS)
             for field, (name, description) in _GAUGES.items()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import sys
 from collections import Counter
 from collections.abc import Iterator
 
@@ -24,6 +25,8 @@ _NEARLY_FULL = 0.9
 def print_status(status: Status) -> None:
     """Print `rayquota.status()`: in colour on a terminal, and as plain text elsewhere."""
     table = render(status, shutil.get_terminal_size().columns)
+    encoding = sys.stdout.encoding or "utf-8"
+    table = table.encode(encoding, "replace").decode(encoding)
     click.echo(table, color=False if os.environ.get("NO_COLOR") else None)
 
 
@@ -86,27 +89,27 @@ def _quotas(node: NodeStatus, width: int) -> Iterator[str]:
     gpus = {card["uuid"]: str(index) for index, card in enumerate(node["cards"])}
     yield ""
     yield _dim(
-        f"{'QUOTA':<{room}} GPU  {'':{_GAUGE}}{'USED':>11}{'LIMIT':>11}{'PEAK':>11}{'REFUSED':>9}"
+        f"{'QUOTA':<{room + _GAUGE}}   GPU{'USED':>11}{'LIMIT':>11}{'PEAK':>11}{'REFUSED':>9}"
     )
     for quota in node["quotas"]:
         name = click.style(fit(quota["name"], room), bold=True)
         active = [c for c in quota["cards"] if c["promised"] or c["peak"] or c["refusals"]]
         for card in active:
-            yield f"{name} {gpus.get(card['uuid'], '?'):>3}  {_figures(card)}"
+            yield f"{name}  {_figures(card, gpus.get(card['uuid'], '?'))}"
             name = " " * room
         if not active:
             limit = next((_limit(card) for card in quota["cards"]), "")
-            yield f"{name} {'-':>3}  {'':{_GAUGE}}{'idle':>11}{limit:>11}"
-        yield from _members(quota, gpus, room)
+            yield f"{name}  {'-':>{_GAUGE + 4}}{'idle':>11}{limit:>11}"
+        yield from _members(quota, gpus, room + 2 + _GAUGE)
 
 
-def _figures(card: QuotaCard) -> str:
+def _figures(card: QuotaCard, gpu: str) -> str:
     whole = card["capacity"] if card["limit"] is None else card["limit"]
     cells = _cells(card["used"], whole, _GAUGE)
     colour = "yellow" if card["used"] >= whole * _NEARLY_FULL else "green"
     refusals = f"{card['refusals']:>9}"
     return (
-        f"{click.style(_USED * cells, fg=colour)}{_run(_PROMISED, _GAUGE - cells)}"
+        f"{click.style(_USED * cells, fg=colour)}{_run(_PROMISED, _GAUGE - cells)}{gpu:>4}"
         f"{format_size(card['used']):>11}{_limit(card):>11}{format_size(card['peak']):>11}"
         f"{click.style(refusals, fg='red', bold=True) if card['refusals'] else refusals}"
     )
@@ -115,11 +118,11 @@ def _figures(card: QuotaCard) -> str:
 def _members(quota: QuotaRecord, gpus: dict[str, str], room: int) -> Iterator[str]:
     """A row for each charge. A job may have hundreds of members with none, so they share a row."""
     idle = []
-    for member in quota["members"]:
+    for member in sorted(quota["members"], key=lambda m: (m["rank"] or 0, m["pid"])):
         label = fit(f"  {_identify(member)}", room)
         for share in member["cards"]:
             used = ("~" if share["estimated"] else "") + format_size(share["used"])
-            row = _dim(f"{label} {gpus.get(share['uuid'], '?'):>3}  {used:>{_GAUGE + 11}}")
+            row = _dim(f"{label}{gpus.get(share['uuid'], '?'):>4}{used:>11}")
             yield row + _orphan(member)
         if not member["cards"]:
             idle.append(member)

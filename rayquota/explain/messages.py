@@ -7,7 +7,6 @@ lower case, with no colour codes, line prefixes, white space or characters outsi
 from __future__ import annotations
 
 import re
-from collections import deque
 from collections.abc import Iterator
 from typing import BinaryIO, Literal, NamedTuple
 
@@ -123,25 +122,22 @@ _WORDINGS = (
 _START = re.compile("|".join(f"({wording.start})" for wording in _WORDINGS))
 _LONGEST = 1000
 
-# A quick test for text that may hold one of the above. Starting with a literal keeps it quick.
-_BEFORE_MEMORY = (
-    "outof",
-    "out_of_",
-    "cudaerror",
-    "allowed",
-    "workspace",
-    "allocating",
-    "allocate",
-    "available",
-    "kvcache",
-    "errorin",
-    "lowon",
+# Clues find the few parts of a log that are worth squeezing in full. Each pattern starts with a
+# literal, which keeps it quick. A line's prefix may split one clue, so most errors have two.
+_CLUES = (
+    re.compile(
+        rb"""memory(?: (\.triedtoallocate) | (inuse\.) | (\.allocationwas) | (limit\()
+        | (?<=allowedmemory)() | (fraction\):) | (?<=workspacememory)() | (for\w{1,80}withsize)
+        | (ondevice) | (utilization\(\d) | (forthecache) | (?<=noavailablememory)()
+        | (?<=errorinmemory)() | (profiling\.initial) | (?<=lowonmemory)() | (:killed)
+        | (?<=tallocatememory)() | (?<=error:outofmemory)() | (?<=cudaoutofmemory)()
+        | (?<=kvcachememory)() | (_utilization`)
+        | (?<=_of_memory)() | (?<=errormemory)() | (?<=ofmemory)() )""",
+        re.VERBOSE,
+    ),
+    re.compile(rb"allo(?:(c_failed)|(?<=alignedallo)()|(?<=butallo)()|(wedafterlocking))"),
+    re.compile(rb"maxseqlen\(\d"),
 )
-_AFTER_MEMORY = "ondevice|_utilization`|utilization[(o]|isallocated|inuse|forthecache"
-_SUSPECT = re.compile(
-    f"memory(?:{_AFTER_MEMORY}{''.join(f'|(?<={word}memory)' for word in _BEFORE_MEMORY)})".encode()
-)
-_ALSO_SUSPECT = (b"status_alloc_failed", b"workspaceislockedbut")
 
 _LOWER = bytes(range(256)).lower()
 _INVISIBLE = bytes([*range(ord("!")), *range(ord("~") + 1, 256)])
@@ -161,31 +157,29 @@ _PREFIXES = re.compile(
 _UNITS = {"bytes": 1, "kib": 2**10, "mib": 2**20, "mb": 2**20, "gib": 2**30}
 _FIGURE = rf"(?P<\1>\\d{{1,20}}(?:\\.\\d{{1,20}})?(?:{'|'.join(_UNITS)})?)"
 
-_CHUNK, _OVERLAP = 2**18, 2**14
-_FIRST_CHUNKS, _LAST_CHUNKS = 4, 12
+_CHUNK, _OVERLAP, _CLUE = 2**17, 2**14, 2**9
 _COMPRESSED = (b"\x1f\x8b", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"PK\x03\x04")
 
 
 def parse(text: str) -> list[Message]:
     """The errors in `text`, in order."""
     data = text.encode(errors="replace")
-    return list(_parse(data)) if _is_suspect(data) else []
+    return list(_parse(data)) if _clues(data) else []
 
 
 def scan(log: BinaryIO) -> list[Message]:
-    """The first and last errors of a log of any length, in order."""
-    first: list[tuple[bytes, int]] = []
-    last: deque[tuple[bytes, int]] = deque(maxlen=_LAST_CHUNKS)
-    chunk = log.read(_CHUNK)
+    """The last errors of each sort in a log of any length, in order."""
+    latest: dict[tuple[int, int | None], tuple[int, bytes, bytes]] = {}
+    before, chunk, position = b"", log.read(_CHUNK), 0
     if chunk.startswith(_COMPRESSED):
         raise RayquotaError("that log is compressed; unpack it, as in: zcat FILE | ... --log -")
     while chunk:
         following = log.read(_CHUNK)
-        window = chunk + following[:_OVERLAP]
-        if _is_suspect(window):
-            (first if len(first) < _FIRST_CHUNKS else last).append((window, len(chunk)))
-        chunk = following
-    return [message for window, own in (*first, *last) for message in _parse(window, own)]
+        for clue in _clues(chunk + following[:_CLUE]):
+            latest[clue] = position, before + chunk, following[:_OVERLAP]
+        before, chunk, position = chunk[-_OVERLAP:], following, position + 1
+    windows = sorted(set(latest.values()))
+    return [message for _, data, rest in windows for message in _parse(data, rest)]
 
 
 def most_telling(messages: list[Message]) -> Message | None:
@@ -194,9 +188,11 @@ def most_telling(messages: list[Message]) -> Message | None:
     return telling[-1] if telling else None
 
 
-def _is_suspect(data: bytes) -> bool:
+def _clues(data: bytes) -> set[tuple[int, int | None]]:
     data = data.translate(_LOWER, _INVISIBLE)
-    return bool(_SUSPECT.search(data)) or any(words in data for words in _ALSO_SUSPECT)
+    return {
+        (i, match.lastindex) for i, clues in enumerate(_CLUES) for match in clues.finditer(data)
+    }
 
 
 def _squeeze(data: bytes) -> str:
@@ -206,10 +202,10 @@ def _squeeze(data: bytes) -> str:
     return data.translate(_LOWER, _INVISIBLE).decode()
 
 
-def _parse(data: bytes, own: int | None = None) -> Iterator[Message]:
-    """Parse the errors that start in `data[:own]`. The rest only completes the last of them."""
-    text = _squeeze(data)
-    end = len(text) if own is None else len(_squeeze(data[:own])) + 100
+def _parse(data: bytes, rest: bytes = b"") -> Iterator[Message]:
+    """Parse the errors that start in `data` or just after it. `rest` completes the last of them."""
+    text = _squeeze(data + rest)
+    end = len(text) - len(_squeeze(rest[_CLUE:]))
     starts = list(_START.finditer(text))
     stops = [start.start() for start in starts[1:]] + [len(text)]
     for start, stop in zip(starts, stops, strict=False):

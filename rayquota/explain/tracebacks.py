@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import traceback
 
@@ -17,10 +16,9 @@ _LONGEST_ERROR = 8  # lines
 
 def with_verdict(text: str) -> str:
     """A traceback, followed by the verdict if it is of a memory error in this process's quota."""
-    with contextlib.suppress(Exception):  # Nothing may keep the error itself from its caller.
-        if (message := _note(text)) and (record := report.usage()):
-            verdict = from_quota.explain(record, message, os.getpid())
-            return f"{text.rstrip()}\n\nrayquota: {click.unstyle(verdict.render())}\n"
+    if (message := _note(text)) and (record := report.usage()):
+        verdict = from_quota.explain(record, message, os.getpid())
+        return f"{text.rstrip()}\n\nrayquota: {click.unstyle(verdict.render())}\n"
     return text
 
 
