@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import sys
 from importlib import import_module
@@ -24,6 +25,7 @@ def start() -> None:
         _restart_with_shim()
         actions = {"ray": lambda: import_module("rayquota.cluster.worker").install()}
     else:
+        atexit.register(_note_uncaught_error)
         actions = {
             "ray": lambda: import_module("rayquota.cluster.launch").install(),
             private.JOB_SUBMISSION_MODULE: lambda: import_module(
@@ -31,6 +33,11 @@ def start() -> None:
             ).guard_job_submission(),
         }
     sys.meta_path.insert(0, _AfterImport(actions))
+
+
+def _note_uncaught_error() -> None:
+    if (error := getattr(sys, "last_value", None)) is not None:
+        import_module("rayquota.explain.tracebacks").note_uncaught(error)
 
 
 def _restart_with_shim() -> None:

@@ -51,6 +51,10 @@ def install() -> None:
     private.edit_job_runtime_env(_with_our_quota)
     private.before_client_connects(_check_client)
 
+    from rayquota.cluster import observing
+
+    private.after_connecting(observing.remember_cluster)
+
 
 def guard_job_submission() -> None:
     private.before_job_is_submitted(_check_submission)

@@ -6,6 +6,7 @@ Ray is imported only inside the functions, because Python's start-up hook reads 
 from __future__ import annotations
 
 import contextlib
+import contextlib
 import functools
 import json
 import os
@@ -28,6 +29,7 @@ NAMES = {
     "assign_cards": "ray._private.utils:set_visible_accelerator_ids",
     "return_cards": "ray._private.utils:reset_visible_accelerator_env_vars",
     "encode_runtime_env": "ray._private.utils:get_runtime_env_info",
+    "format_traceback": "ray._private.utils:format_error_message",
     "run_setup_hook": "ray._private.runtime_env.setup_hook:load_and_execute_setup_hook",
     "worker": "ray._private.worker:global_worker",
     "connect": "ray._private.worker:connect",
@@ -111,6 +113,18 @@ def before_user_code(check: Callable[[], None]) -> None:
 
     _wrap("load_class", load)
     _wrap("load_function", load)
+
+
+def edit_tracebacks(edit: Callable[[str], str]) -> None:
+    """Pass the traceback of each error that leaves this worker through `edit`."""
+
+    def format_traceback(original: Callable[..., str], *args: Any, **kwargs: Any) -> str:
+        text = original(*args, **kwargs)
+        with contextlib.suppress(Exception):  # Nothing may keep the error from its caller.
+            text = edit(text)
+        return text
+
+    _wrap("format_traceback", format_traceback)
 
 
 def withhold_from_children(variable: str) -> None:
@@ -208,6 +222,16 @@ def edit_job_runtime_env(edit: Callable[[dict[str, Any]], dict[str, Any]]) -> No
         if config := kwargs.get("job_config"):
             config.set_runtime_env(edit(dict(config.runtime_env or {})))
         return original(*args, **kwargs)
+
+    _wrap("connect", connect)
+
+
+def after_connecting(action: Callable[[], None]) -> None:
+    """Call `action` whenever this driver has joined a cluster."""
+
+    def connect(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        action()
 
     _wrap("connect", connect)
 

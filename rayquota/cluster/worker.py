@@ -10,7 +10,7 @@ from typing import Any
 
 import ray
 
-from rayquota import cards, quota, shim
+from rayquota import cards, metrics, quota, shim
 from rayquota.cluster import private, reservations, shares
 from rayquota.cluster.environment import JOB_QUOTA, OWN_QUOTA, SETUP_HOOK, USER_SETUP_HOOK
 from rayquota.errors import RayquotaError
@@ -48,6 +48,7 @@ class _Hook:
         self._has_run = False
         private.around_tasks(self._before, self._after)
         private.before_user_code(self._check_has_run)
+        private.edit_tracebacks(_with_verdict)
         if self._own:
             private.withhold_from_children(OWN_QUOTA)
 
@@ -147,6 +148,13 @@ class _Hook:
                 self._quota.promise()
             self._quota.bind(rank=wanted.rank)
             self._wanted = wanted
+            metrics.start()
+
+
+def _with_verdict(traceback: str) -> str:
+    from rayquota.explain import tracebacks
+
+    return tracebacks.with_verdict(traceback)
 
 
 def _each(ids: list[str], limit: int) -> dict[str, int | None]:
