@@ -113,7 +113,7 @@ def read(path: str) -> QuotaRecord:
     for card in quota["cards"]:
         card.update(used=0, limit=_limit(card), promised=card["promised"] and quota["live"])
     for member in quota["members"]:
-        member.update(program=_text(member["program"]), rank=_rank(member), cards=[])
+        member.update(program=_program(member), rank=_rank(member), cards=[])
         for card, (used, overhead, guess) in zip(quota["cards"], member.pop("shares"), strict=True):
             card["used"] += used
             if used:
@@ -122,7 +122,7 @@ def read(path: str) -> QuotaRecord:
     for refusal in quota["refusals"]:
         refusal.update(limit=_limit(refusal), rank=_rank(refusal))
         for holder in refusal["holders"]:
-            holder.update(program=_text(holder["program"]), rank=_rank(holder))
+            holder.update(program=_program(holder), rank=_rank(holder))
         refusal.update(time=refusal["time"] / 1e9, recovered=refusal["recovered"] / 1e9 or None)
     quota.update(
         id=os.path.basename(path).partition(".")[0],
@@ -155,6 +155,11 @@ def read_all(*, ended: bool = False) -> tuple[list[QuotaRecord], list[str]]:
 
 def _text(escaped: str) -> str:
     return escaped.encode("latin-1").decode(errors="replace")
+
+
+def _program(record: dict[str, Any]) -> str:
+    """A worker joins its quota before Ray has named it after its task."""
+    return "ray worker" if record["program"] == "ray::IDLE" else _text(record["program"])
 
 
 def _limit(record: dict[str, Any]) -> int | None:
