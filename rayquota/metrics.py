@@ -62,13 +62,15 @@ class _Reporter:
         from ray.util.metrics import Gauge  # here, to keep it out of the worker's start
 
         self._gauges = self._gauges or {
-            field: Gauge(name, description, _LABELS)
-            for field, (name, description) in _GAUGES.items()
+            field: Gauge(metric, description, _LABELS)
+            for field, (metric, description) in _GAUGES.items()
         }
+        # Ray takes only ASCII in a label.
+        name = printable(record["name"]).encode("ascii", "backslashreplace").decode()
         for card in record["cards"]:
             # A worker that has yet to use its card may go through any number of tasks' quotas.
             if card["peak"] or card["refusals"] or (card["promised"] and record["kind"] != "task"):
-                values = (printable(record["name"]), record["id"][:8], record["kind"], card["uuid"])
+                values = (name, record["id"][:8], record["kind"], card["uuid"])
                 for field, gauge in self._gauges.items():
                     if isinstance(value := card.get(field), int):
                         gauge.set(value, dict(zip(_LABELS, values, strict=True)))
