@@ -35,6 +35,7 @@ struct device {
     uint64_t refused;   // one more than the ring position of a refusal that may be retried
     _Atomic uint64_t pieces;  // small VMM handles created since one was last mapped or released
     uint64_t managed;   // the part of our charge that NVML may not count
+    bool measured;      // whether our overhead is a figure from NVML
     bool complained;
 
     // overhead.c

@@ -92,7 +92,9 @@ COLD void overhead_measure(struct device *device, bool new_context) {
                             ? minus(figure + device->managed, tracked)
                             : UINT64_MAX;
         set_overhead(device, least_of(most_of(device->share->overhead, low), high), false);
-    } else if (entries >= 0 || !contexts || new_context || !device->share->overhead) {
+        device->measured = true;
+    } else if (!device->measured || !contexts || new_context) {  // else the last figure stands
+        device->measured = false;
         set_overhead(device, times(contexts, member.hold.file->header.context_estimate), contexts);
     }
     unlock();

@@ -6,6 +6,7 @@ import pickle
 import select
 import subprocess
 import sys
+import sysconfig
 import textwrap
 import time
 from contextlib import suppress
@@ -19,6 +20,7 @@ OOM = 2
 ROOT = Path(__file__).parent.parent
 REAL_GPU = os.environ.get("RAYQUOTA_TEST_REAL_GPU") == "1"
 DEADLINE = 120
+HEADERS = Path(sysconfig.get_path("purelib"), "nvidia/cu13/include")
 
 
 def eventually(condition):
@@ -156,3 +158,23 @@ class Node:
             process.kill()
         if self.simulator:
             self.simulator.close()
+
+
+def compile_c(source, output, *flags):
+    """Build a C program, or a library given `-shared`, against NVIDIA's headers."""
+    command = ["cc", "-x", "c", "-", "-x", "none", "-o", output, "-D_GNU_SOURCE", "-fPIC"]
+    command += ["-Wall", "-Werror", "-isystem", HEADERS, *flags, "-ldl", "-pthread"]
+    subprocess.run(command, input=source, text=True, check=True)
+    return output
+
+
+def build_native(folder, *options, targets=("rayquota",)):
+    """Build the project's C with other CMake options, and return the libraries' folder."""
+    python = f"-DPython_EXECUTABLE={sys.executable}"
+    for arguments in (
+        ["-S", ROOT, "-B", folder, "-GNinja", "-DRAYQUOTA_WERROR=ON", python, *options],
+        ["--build", folder, "--target", *targets],
+    ):
+        done = subprocess.run(["cmake", *arguments], capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+    return folder / "lib"

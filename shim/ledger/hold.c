@@ -10,7 +10,7 @@
 
 #include "ledger/ledger.h"
 
-enum { SLOT_BITS = 13, FIRST_PROBE_FD = 200 };
+enum { SLOT_BITS = 13, FIRST_PROBE_FD = 200, SAMPLES = 16 };
 _Static_assert(MAX_MEMBERS < 1 << SLOT_BITS, "a token holds a slot's index, plus one");
 
 static uint32_t token_of(const struct quota_file *file, unsigned index) {
@@ -124,7 +124,7 @@ static bool owner_is_dead(struct hold *hold, uint32_t token) {
 COLD void hold_wait(struct hold *hold) {
     _Atomic uint32_t *lock = &hold->file->header.lock;
     for (unsigned naps = 1;; naps++) {
-        nap(least_of(naps * naps * 20000ull, 2 * MILLISECOND));
+        nap(least_of(UINT64_C(20000) * naps * naps, 20 * MILLISECOND));
         uint32_t owner = atomic_load(lock);
         if (owner && (naps < 4 || !owner_is_dead(hold, owner))) continue;
         if (!atomic_compare_exchange_strong(lock, &owner, hold->token)) continue;
@@ -139,17 +139,29 @@ static void drop_lapsed_promises(struct quota_file *file, int fd) {
     for (unsigned card = 0; card < MAX_CARDS; card++) file->header.cards[card].promise = UNPROMISED;
 }
 
+// The kernel's list of locks is linear, so a full search would make a crowd's start cubic. We
+// sample the used slots, then try the fresh ones, and only then search the used ones in full.
+static int lock_free_slot(struct hold *hold, int fd) {
+    unsigned used = slot_count(&hold->file->header), samples = (unsigned)least_of(used, SAMPLES);
+    unsigned start = used > SAMPLES ? (unsigned)(nanoseconds(CLOCK_MONOTONIC) % used) : 0;
+    for (unsigned i = 0; i < samples + MAX_MEMBERS; i++) {
+        unsigned index = i < samples ? (start + i * used / samples) % used
+                                     : (used + i - samples) % MAX_MEMBERS;
+        if (file_lock(fd, TAKEN_LOCKS + index, 1)) return (int)index;
+        if (errno == EAGAIN || errno == EACCES) continue;
+        fail("cannot lock the ledger file %s: %m; set RAYQUOTA_DIR to a local folder", hold->path);
+        return -1;
+    }
+    fail("quota \"%s\" already has %d members, the most that it can hold",
+         name_text(hold->file->header.name).chars, MAX_MEMBERS);
+    return -1;
+}
+
 static bool take_slot(struct hold *hold, int fd) {
     struct quota_file *file = hold->file;
-    unsigned index = 0;
-    while (!file_lock(fd, TAKEN_LOCKS + index, 1)) {
-        if (errno != EAGAIN && errno != EACCES)
-            return fail("cannot lock the ledger file %s: %m; set RAYQUOTA_DIR to a local folder",
-                        hold->path);
-        if (++index == MAX_MEMBERS)
-            return fail("quota \"%s\" already has %d members, the most that it can hold",
-                        name_text(file->header.name).chars, MAX_MEMBERS);
-    }
+    int found = lock_free_slot(hold, fd);
+    if (found < 0) return false;
+    unsigned index = (unsigned)found;
     struct stat status;
     if (!is_our_file(hold, fd, &status) || !status.st_nlink)
         return fail("the ledger file %s was removed", hold->path);

@@ -8,7 +8,7 @@
 #define LEDGER_SUFFIX ".quota"
 #define NO_LIMIT UINT64_MAX
 
-enum { MAX_CARDS = 32, MAX_MEMBERS = 4096, MAX_REFUSALS = 32, MAX_HOLDERS = 8, UUID_SIZE = 48 };
+enum { MAX_CARDS = 32, MAX_MEMBERS = 2048, MAX_REFUSALS = 32, MAX_HOLDERS = 8, UUID_SIZE = 48 };
 
 // A card's `promise`. Any greater value is a bid that is being checked (admission.c).
 enum { UNPROMISED, PROMISED };

@@ -91,7 +91,9 @@ def test_memory_mapped_into_an_array_lives_as_long_as_the_mapping(steps):
             if operation == 1:
                 d.cuMemRelease(handle)
     """
-    steps((bind, 0), ("bind(1)", 1), ("bind(2)", 0), ("bind(1)", 1), ("cu.cuArrayDestroy(array)", 0))
+    steps(
+        (bind, 0), ("bind(1)", 1), ("bind(2)", 0), ("bind(1)", 1), ("cu.cuArrayDestroy(array)", 0)
+    )
 
 
 def test_an_importer_pays_nothing(simulate, tmp_path):

@@ -1,0 +1,166 @@
+"""`rayquota run` and `rayquota simulate`."""
+
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+
+import pytest
+from harness import DEADLINE, GiB, eventually
+
+LIMITED = ("run", "--gpu-memory", "4GiB")
+SUPERVISED = (*LIMITED, "--restart", "2")
+both_ways = pytest.mark.parametrize("run", [LIMITED, ("run", "--observe")], ids=["exec", "parent"])
+
+DRIVER = "from rayquota.doctor.driver import Driver; cu = Driver(); cu.use()\n"
+
+
+def python(source):
+    return sys.executable, "-c", source
+
+
+@pytest.mark.one_card
+def test_the_command_and_its_subprocesses_are_in_the_quota(node):
+    script = DRIVER + "import rayquota, sys; print(cu.memory()[1], rayquota.usage()['name'])\n"
+    script += "print({'ray', 'torch'} & set(sys.modules))"
+    done = node.cli(*LIMITED, "--name", "a 'b' $c", "sh", "-c", '"$@"; true', "sh", *python(script))
+    assert done.stdout == f"{4 * GiB} a 'b' $c\nset()\n", done.stderr
+
+
+def test_the_innermost_quota_wins(simulate):
+    inner = ("rayquota", "run", "--gpu-memory", "6GiB", *python(DRIVER + "print(cu.memory()[1])"))
+    assert simulate().cli(*LIMITED, *inner).stdout == f"{6 * GiB}\n"
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("script", "status"), [("exit 7", 7), ("kill -9 $$", -9), ("kill $$", -15)]
+)
+def test_the_exit_status_is_the_commands(simulate, run, script, status):
+    assert simulate().cli(*run, "sh", "-c", script).returncode == status
+
+
+@both_ways
+def test_signal_settings_arguments_and_preloads_reach_the_command_as_they_were(simulate, run):
+    node = simulate()
+    node.environ["LD_PRELOAD"] = "libm.so.6"
+    signals = ("grep", "-E", "Sig(Blk|Ign)", "/proc/self/status")
+    ours, bare = (
+        done.stdout.split()[1::2] for done in (node.cli(*run, *signals), node.run(*signals))
+    )
+    assert [int(mask, 16) % 2**31 for mask in ours] == [int(mask, 16) % 2**31 for mask in bare]
+    done = node.cli(
+        *run, "sh", "-c", 'echo "$1|$2|$3|${LD_PRELOAD##*/}"', "sh", "--help", "a b", "*"
+    )
+    assert done.stdout == "--help|a b|*|librayquota.so:libm.so.6\n"
+
+
+@pytest.mark.parametrize("run", [LIMITED, SUPERVISED])
+def test_a_signal_reaches_the_command_and_causes_no_restart(simulate, run):
+    script = "trap 'echo stopping; exit 3' TERM; echo ready; while :; do sleep 0.05; done"
+    command = ["rayquota", *run, "sh", "-c", script]
+    with subprocess.Popen(command, env=simulate().environ, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline() == b"ready\n"
+        process.terminate()
+        assert (process.stdout.read(), process.wait(DEADLINE)) == (b"stopping\n", 3)
+
+
+def test_the_terminal_is_the_commands_and_ctrl_c_arrives_once(simulate):
+    script = """if True:
+        import signal
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        print("ready", flush=True)
+        print("typed", input(), flush=True)
+        first = signal.sigwaitinfo([signal.SIGINT])
+        raise SystemExit(10 + bool(first.si_pid) + bool(signal.sigtimedwait([signal.SIGINT], 0.3)))
+    """
+    ours, theirs = pty.openpty()
+    command = ["setsid", "--ctty", "rayquota", *SUPERVISED, *python(script)]
+    with subprocess.Popen(command, env=simulate().environ, stdin=theirs, stdout=theirs) as process:
+        for awaited, typed in (b"ready", b"hello\n"), (b"typed hello", b"\x03"):
+            seen = b""
+            while awaited not in seen:
+                seen += os.read(ours, 100)
+            os.write(ours, typed)
+        assert process.wait(DEADLINE) == 10
+    os.close(ours)
+    os.close(theirs)
+
+
+def test_a_restart_first_ends_the_commands_own_leftovers_and_no_one_else(simulate, tmp_path):
+    node = simulate()
+    neighbour = node.member()
+    script = f"""if True:
+        import os, signal, sys
+        from rayquota.doctor.driver import Driver
+        def take():
+            cu = Driver(); cu.use(); cu.plain(3 << 30)
+        if os.path.exists({str(tmp_path / "tried")!r}):
+            sys.exit(take())
+        open({str(tmp_path / "tried")!r}, "w")
+        ready, tell = os.pipe()
+        if os.fork() == 0:
+            os.setsid()
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            take()
+            os.write(tell, b".")
+            signal.pause()
+        os.read(ready, 1)
+        os.kill(os.getpid(), signal.SIGKILL)
+    """
+    done = node.cli(*SUPERVISED, *python(script))
+    assert (done.returncode, done.stderr) == (
+        0,
+        "rayquota: the command was ended by signal 9 (Killed); restart 1 of 2\n",
+    )
+    assert node.simulator.peak(0) == 3 * GiB
+    assert neighbour("cu.memory()") == (4 * GiB, 4 * GiB)
+
+
+def test_restarts_run_out(simulate):
+    done = simulate().cli(*SUPERVISED, "sh", "-c", "echo try; exit 5")
+    assert (done.returncode, done.stdout) == (5, "try\n" * 3)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (("run", "true"), 2, "exactly one of"),
+        (("run", "--observe", "--fractions", "true"), 2, "exactly one of"),
+        (("run", "--gpu-memory", "20G", "true"), 2, "'20GiB' (binary) or '20GB'"),
+        (("run", "--gpu-memory", "17GiB", "true"), 1, "largest quota that fits is 16GiB"),
+        (LIMITED, 2, "Missing argument"),
+        ((*LIMITED, "no-such-program"), 127, "cannot run 'no-such-program'"),
+        ((*SUPERVISED, "no-such-program"), 127, "cannot run 'no-such-program'"),
+        ((*LIMITED, ""), 127, "cannot run ''"),
+        ((*LIMITED, "/etc/passwd"), 126, "Permission denied"),
+        (("simulate", "--gpus", "two", "true"), 1, "2x48GiB"),
+    ],
+)
+def test_mistakes_are_named(simulate, arguments, status, message):
+    done = simulate().cli(*arguments)
+    assert done.returncode == status
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_simulate_gives_a_command_cards_and_removes_them_afterwards():
+    script = "echo $RAYQUOTA_DIR; rayquota run --gpu-memory 1GiB -- rayquota status --json"
+    command = ["rayquota", "simulate", "--gpus", "24GiB,2x80GiB", "sh", "-c", script]
+    folder, _, status = subprocess.check_output(command, text=True).partition("\n")
+    (node,) = json.loads(status)["nodes"]
+    assert [card["capacity"] for card in node["cards"]] == [24 * GiB, 80 * GiB, 80 * GiB]
+    assert len(node["quotas"]) == 1
+    assert not os.path.exists(folder)
+
+
+def test_simulate_cleans_up_when_it_is_told_to_stop():
+    command = ["rayquota", "simulate", "sh", "-c", "echo $RAYQUOTA_SIMULATOR; exec sleep 600"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        folder = process.stdout.readline().strip()
+        assert os.path.isdir(folder)
+        process.terminate()
+        assert process.wait(DEADLINE) == -signal.SIGTERM
+    eventually(lambda: not os.path.exists(folder))
