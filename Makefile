@@ -26,3 +26,17 @@ lint: build
 	ruff check .
 	ruff format --check .
 	mypy
+
+# Real vLLM and xfuser need 10 GB and their own torch, so they get a second environment.
+# It uses the libraries that `build` makes.
+ENGINES := .venv-engines
+.PHONY: test-engines
+
+$(ENGINES)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(ENGINES)
+	$(ENGINES)/bin/pip install -q -C wheel.cmake=false -C build-dir=build/engines \
+		-e '.[vllm,xfuser]' 'vllm==0.34.*' 'xfuser==0.7.*' 'ray[serve]' pytest
+	touch $@
+
+test-engines: build $(ENGINES)/.installed
+	PATH="$(abspath $(ENGINES))/bin:$$PATH" $(ENGINES)/bin/pytest -v tests/engines
