@@ -1,5 +1,7 @@
 """The unmodified PyTorch CUDA wheel on simulated cards."""
 
+import ctypes
+
 import pytest
 from driver.calls import SIZE, SLACK, GiB
 from driver.child import Child
@@ -112,3 +114,21 @@ def test_nccl_moves_and_reduces_small_payloads(cards, tmp_path):
 
 def test_nccl_refuses_two_ranks_on_one_card(cards, tmp_path):
     assert run_two_ranks(cards(), share_a_card, str(tmp_path / "store")) == [None, None]
+
+
+def copy_with_the_first_runtime_in_the_memory_map():
+    import torch
+
+    source, target = torch.arange(4.0).cuda(), torch.zeros(4)
+    with open("/proc/self/maps") as maps:
+        path = next(line.split(maxsplit=5)[5].strip() for line in maps if "libcudart" in line)
+    addresses = (ctypes.c_void_p(tensor.data_ptr()) for tensor in (target, source))
+    default_direction = 4
+    result = ctypes.CDLL(path).cudaMemcpy(*addresses, ctypes.c_size_t(16), default_direction)
+    return result, target.tolist()
+
+
+def test_a_program_that_looks_for_the_loaded_runtime_finds_the_simulated_one(cards):
+    with Child(cards().environment(), copy_with_the_first_runtime_in_the_memory_map) as child:
+        child.resume()
+        assert child.answer() == (0, [0, 1, 2, 3])
