@@ -17,13 +17,17 @@ _GREEDY = 0.85
 
 def print_report(record: QuotaRecord) -> None:
     """Print an observing quota's peaks and a quota that fits them, on standard error."""
+    parts = [f'rayquota: observed "{printable(record["name"])}"', *describe(record)]
+    click.echo("\n" + "\n\n".join(parts), err=True)
+
+
+def describe(record: QuotaRecord) -> list[str]:
+    """The report's paragraphs, which take in the quota's Ray workers on other nodes."""
     elsewhere, problems = observing.on_other_nodes(record)
-    parts = [f'rayquota: observed "{printable(record["name"])}"', *describe(record, elsewhere)]
-    click.echo("\n" + "\n\n".join([*parts, *map(paragraph, problems)]), err=True)
+    return [*_findings(record, elsewhere), *map(paragraph, problems)]
 
 
-def describe(record: QuotaRecord, elsewhere: dict[str, QuotaRecord]) -> list[str]:
-    """The report's paragraphs, given the quota's record here and on other nodes."""
+def _findings(record: QuotaRecord, elsewhere: dict[str, QuotaRecord]) -> list[str]:
     rows = [
         (printable(f"{node} GPU {index}".lstrip()), card)
         for node, part in {"": record, **elsewhere}.items()
@@ -32,12 +36,12 @@ def describe(record: QuotaRecord, elsewhere: dict[str, QuotaRecord]) -> list[str
     ]
     if not rows:
         return ["It used no GPU memory."]
-    failed = [part for part in (record, *elsewhere.values()) if from_quota.failures(part)]
+    failed = [part for part in (record, *elsewhere.values()) if from_quota.last_trouble(part)]
     if failed:
         return [
             _table(rows),
             from_quota.explain(failed[0]).render(),
-            "No quota is suggested, as the card refused it before its real peak.",
+            "No quota is suggested, as a memory error may have hidden its real peak.",
         ]
     return [_table(rows), *_advice([card for _, card in rows])]
 

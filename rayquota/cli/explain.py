@@ -41,10 +41,13 @@ def explain(name: str | None, log: BinaryIO | None) -> None:
         click.echo(f"rayquota: {printable(error)}", err=True)
     if name is not None:
         quotas = _named(quotas, name)
-    if not quotas:
-        click.echo(_no_quotas().render())
+    message = messages.most_telling(messages.scan(log)) if log else None
+    if log and not message:
+        click.echo(f"{_no_error_in_log().headline}\n")
+    if quotas:
+        _explain_latest(quotas, message)
     else:
-        _explain_latest(quotas, messages.most_telling(messages.scan(log)) if log else None)
+        click.echo(_no_quotas().render())
 
 
 def _explain_latest(quotas: list[QuotaRecord], message: Message | None) -> None:

@@ -88,7 +88,7 @@ def _observe(
         reached = "up to its end" if finished else f"only up to where it {process.describe(status)}"
     parts = [
         click.style(paragraph(f"rayquota: {_answer(record, fits, gpus, reached)}"), bold=True),
-        *sizing.describe(record, {}),
+        *sizing.describe(record),
         paragraph(
             "This is an estimate from simulated cards. Kernels compute nothing there, so sizes "
             "that depend on results may differ, as may contexts and libraries' workspaces."

@@ -20,7 +20,8 @@ _CONNECT_SECONDS = 5
 def remember_cluster() -> None:
     """In a driver that has just connected: leave its cluster's address for the report."""
     job = json.loads(os.environ.get(JOB_QUOTA) or "{}")
-    if job.get("kind") != "run" or job.get("limit") or not (path := quota.current()):
+    observing = job.get("kind") == "run" and not job.get("limit") and not job.get("fractions")
+    if not observing or not (path := quota.current()):
         return
     import ray
 

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from rayquota.explain.messages import Kind, Message
-from rayquota.explain.shortage import Shortage, judge
+from rayquota.explain.messages import Kind, Message, telling
+from rayquota.explain.shortage import ROUNDING, Shortage, judge
 from rayquota.explain.verdict import Figure, Verdict, as_option
-from rayquota.sizes import GIB, MIB, format_size
+from rayquota.sizes import GIB, format_size
 
-_ROUNDING = 32 * MIB  # of torch's two decimals, and of the driver's pages and pools
 _CONTEXT = GIB  # what a process may hold outside torch without anyone else being there
 _MORE_WONT_HELP = "More GPU memory won't help, and nor will gpu_memory_utilization."
 
@@ -20,9 +19,8 @@ def explain(message: Message) -> Verdict:
 
 def explain_all(messages: list[Message]) -> list[Verdict]:
     """The latest verdict of each sort, oldest first. Every rank tends to log the same error."""
-    telling = [message for message in messages if message.kind != "bare"] or messages
     latest: dict[str, Verdict] = {}
-    for verdict in map(explain, telling):
+    for verdict in map(explain, telling(messages)):
         latest.pop(verdict.headline, None)
         latest[verdict.headline] = verdict
     return list(latest.values())
@@ -48,7 +46,7 @@ def _is_capped(figures: dict[str, int]) -> bool:
     if not figures.keys() >= {"cap", "requested", "free"}:
         return False
     wanted = _held_by_torch(figures) + figures["requested"]
-    return wanted + _ROUNDING > figures["cap"] and figures["requested"] < figures["free"]
+    return wanted + ROUNDING > figures["cap"] and figures["requested"] < figures["free"]
 
 
 def _figures(message: Message, **rows: tuple[str, str]) -> list[Figure]:
@@ -80,11 +78,11 @@ def _torch(message: Message) -> Verdict:
     if own:
         whose = "this process" if "own" in figures else "torch, in this process"
         shortage.holders.append(Figure("Held by", own, whose))
-    if others > _ROUNDING:
+    if others > ROUNDING:
         whose = "other processes" if "own" in figures else "other processes, or outside torch"
         shortage.holders.append(Figure("Held by", others, whose))
 
-    if figures["requested"] + _ROUNDING < figures["free"]:
+    if figures["requested"] + ROUNDING < figures["free"]:
         return Verdict(
             "torch's figures don't show why it failed.",
             _figures(message, requested=("Requested", ""), free=("Free", "just afterwards")),
@@ -92,7 +90,7 @@ def _torch(message: Message) -> Verdict:
             "run it under `rayquota run --observe`, which records the moment itself.",
         )
     certain = others if "own" in figures else others - _CONTEXT
-    if certain >= max(shortage.short, figures["total"] // 10) and "allocated" in figures:
+    if certain >= shortage.blameworthy and "allocated" in figures:
         return shortage.verdict(
             "Others held the memory."
             if "own" in figures
@@ -103,7 +101,9 @@ def _torch(message: Message) -> Verdict:
             if "own" in figures
             else "The error doesn't say whether by other processes or by this one's libraries.",
         )
-    return judge(shortage)
+    verdict = judge(shortage)
+    verdict.remarks.append("If it ran under a quota, what torch takes for the card is the quota.")
+    return verdict
 
 
 def _torch_cap(message: Message) -> Verdict:

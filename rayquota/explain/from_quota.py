@@ -7,12 +7,13 @@ import time
 from rayquota import cards
 from rayquota.explain import from_message, from_refusal, messages
 from rayquota.explain.messages import Message
+from rayquota.explain.shortage import ROUNDING
 from rayquota.explain.verdict import Figure, Verdict
 from rayquota.records import QuotaRecord, Refusal
-from rayquota.sizes import MIB, format_size
+from rayquota.sizes import format_size
 
 _RETRY_SECONDS = 30  # Before it retries, torch waits for the card's work to finish.
-_TORCH_ROUNDING = 20 * MIB
+_RAISE_SECONDS = 120  # from a refusal to the note of its error, which may wait for the exit
 
 
 def failures(quota: QuotaRecord) -> list[Refusal]:
@@ -54,14 +55,14 @@ def last_trouble(quota: QuotaRecord) -> float | None:
 
 
 def explain(quota: QuotaRecord, message: Message | None = None, pid: int | None = None) -> Verdict:
-    """The verdict on the quota's last failure, or on `message`, which process `pid` raised."""
-    failed, when = failures(quota), None
+    """The verdict on the quota's last failure, or on `message`, which `pid` has just raised."""
+    failed, when = failures(quota), time.time() if pid else None
     if message is None and quota["note_time"] and quota["note_time"] == last_trouble(quota):
         message, when = messages.most_telling(messages.parse(quota["note"])), quota["note_time"]
 
     refusal = failed[-1] if failed else None
     if message:
-        refusal = _behind(message, quota, pid)
+        refusal = _behind(message, quota, pid, when)
     if refusal:
         verdict, when = from_refusal.explain(quota, refusal, message), refusal["time"]
     elif message:
@@ -77,16 +78,20 @@ def explain(quota: QuotaRecord, message: Message | None = None, pid: int | None 
     return verdict
 
 
-def _behind(message: Message, quota: QuotaRecord, pid: int | None) -> Refusal | None:
+def _behind(
+    message: Message, quota: QuotaRecord, pid: int | None, when: float | None
+) -> Refusal | None:
     """The refusal that led to this error: the latest of its size, by preference from `pid`."""
     if not from_message.follows_a_refusal(message):
         return None
     size = message.figures.get("requested")
 
     def matches(refusal: Refusal) -> bool:
+        if when and when - refusal["time"] > _RAISE_SECONDS:
+            return False
         if size is None or refusal["cause"] in ("promise", "foreign"):
             return True
-        slack = _TORCH_ROUNDING + size // 100
+        slack = ROUNDING + size // 100
         least = 0 if refusal["call"] == "cuMemCreate" else size - slack
         return least <= refusal["requested"] <= size + slack
 

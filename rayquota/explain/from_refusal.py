@@ -7,7 +7,7 @@ import pynvml
 from rayquota import cards, records
 from rayquota.explain import from_message
 from rayquota.explain.messages import Message
-from rayquota.explain.shortage import Shortage, judge
+from rayquota.explain.shortage import ROUNDING, Shortage, judge
 from rayquota.explain.verdict import Figure, Verdict
 from rayquota.records import Holder, Member, QuotaCard, QuotaRecord, Refusal
 from rayquota.sizes import MIB, format_size, largest_within
@@ -128,10 +128,7 @@ def _outsiders(quota: QuotaRecord, refusal: Refusal, shortage: Shortage) -> Verd
         if size >= MIB:
             shortage.holders.append(Figure("Held by", size, remark))
 
-    if (
-        refusal["requested"] - refusal["pieces"] > 0
-        and shortage.free >= shortage.requested * 1.1 + 32 * MIB
-    ):
+    if shortage.requested and shortage.free > shortage.requested + ROUNDING:
         return Verdict(
             "The driver refused, and the ledger doesn't show why.",
             [
@@ -141,10 +138,12 @@ def _outsiders(quota: QuotaRecord, refusal: Refusal, shortage: Shortage) -> Verd
             ["Someone may have freed memory in that instant, or a pool had a maximum size."],
             "watch the card with `rayquota status --watch` while it runs again.",
         )
-    if neighbours + unmanaged < shortage.short:
+    limited = refusal["limit"] is not None
+    if neighbours + unmanaged < (shortage.short if limited else shortage.blameworthy):
         return None
-    promised = "The quota had room, but the card didn't. " if refusal["limit"] is not None else ""
-    if unmanaged >= neighbours:
+    promised = "The quota had room, but the card didn't. " if limited else ""
+    # However much they hold, neighbours that keep to their limits leave room for this one's.
+    if unmanaged >= (min(shortage.short, neighbours) if limited else neighbours):
         verdict = shortage.verdict(
             "Unmanaged processes took the card.",
             "stop them, or start them under `rayquota run --gpu-memory SIZE`.",

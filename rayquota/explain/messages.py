@@ -182,10 +182,13 @@ def scan(log: BinaryIO) -> list[Message]:
     return [message for _, data, rest in windows for message in _parse(data, rest)]
 
 
+def telling(messages: list[Message]) -> list[Message]:
+    """The errors that say more than "out of memory", or else all of them."""
+    return [message for message in messages if message.kind != "bare"] or messages
+
+
 def most_telling(messages: list[Message]) -> Message | None:
-    """The last error that says more than "out of memory", or else the last."""
-    telling = [message for message in messages if message.kind != "bare"] or messages
-    return telling[-1] if telling else None
+    return telling(messages)[-1] if messages else None
 
 
 def _clues(data: bytes) -> set[tuple[int, int | None]]:

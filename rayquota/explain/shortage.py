@@ -7,6 +7,9 @@ from dataclasses import dataclass, field
 from rayquota.explain.verdict import Figure, Verdict, as_option, round_up
 from rayquota.sizes import MIB, format_size
 
+ROUNDING = 32 * MIB
+"""What torch's two decimals, and the driver's pages and pools, may add to a request."""
+
 _NEARLY_FULL = 0.9
 _LARGE_REQUEST = 0.25
 _MUCH_CACHE = 0.05
@@ -41,11 +44,16 @@ class Shortage:
         """At least a page: the driver rounds requests up."""
         return max(self.used + self.requested - self.total, 2 * MIB)
 
+    @property
+    def blameworthy(self) -> int:
+        """What others must hold to be the cause. A desktop's few hundred MiB seldom are."""
+        return max(self.short, self.total // 10)
+
     def verdict(self, headline: str, change: str, *remarks: str) -> Verdict:
         bound = "" if self.exact else "or more"
         figures = [
             Figure("Requested", self.requested, ", ".join(filter(None, (bound, self.asker)))),
-            Figure("Free", self.free, f"of {format_size(self.total)} in {self.room}"),
+            Figure("Free", self.free, f"of {self.room}'s {format_size(self.total)}"),
             Figure("Short by", self.short, bound),
             *self.holders,
         ]
@@ -104,18 +112,17 @@ def _on_fragmentation(shortage: Shortage) -> str:
             f"It is not fragmentation, unless the framework had {format_size(shortage.short)} "
             "cached and unused. Nothing here shows its cache."
         )
-    return (
-        f"It is not fragmentation: torch had only {format_size(shortage.unallocated)} cached "
-        "and unused."
-    )
+    cached = f"only {format_size(shortage.unallocated)}" if shortage.unallocated else "nothing"
+    return f"It is not fragmentation: torch had {cached} cached and unused."
 
 
 def _more(shortage: Shortage) -> str:
     need = shortage.total + shortage.short
     if not shortage.exact or not shortage.requested:
-        return "find the full need with `rayquota run --observe`"
+        tool = "`rayquota run --observe`" if shortage.ceiling else "`rayquota plan` on larger cards"
+        return f"find the full need with {tool}"
     if shortage.ceiling is None:
-        return f"give it at least {format_size(round_up(need))} in all"
+        return f"use a card with at least {format_size(round_up(need))} for it"
     if round_up(need) > shortage.ceiling:
         return f"move to a larger card, with a quota of at least {as_option(need)}"
     return f"raise the quota to at least {as_option(need)}"

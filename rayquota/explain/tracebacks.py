@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import traceback
 
 import click
@@ -12,6 +13,7 @@ from rayquota.explain import from_quota, messages
 from rayquota.explain.messages import Message
 
 _LONGEST_ERROR = 8  # lines
+_SOURCE_CODE = re.compile(r" {4}[^\s|]")  # which may mention errors that were never raised
 
 
 def with_verdict(text: str) -> str:
@@ -28,12 +30,7 @@ def note_uncaught(error: BaseException) -> None:
 
 
 def _note(text: str) -> Message | None:
-    # Indented lines are source code, which may mention errors that were never raised.
-    lines = [
-        line
-        for line in text.splitlines()
-        if not line.startswith(("  File ", "    ")) or line.lstrip().startswith(":")
-    ]
+    lines = [line for line in text.splitlines() if not _SOURCE_CODE.match(line)]
     if not quota.current() or any(line.startswith("ray.exceptions.") for line in lines):
         return None  # An error that Ray passed on belongs to another worker's quota.
     message = messages.most_telling(messages.parse("\n".join(lines)))

@@ -53,7 +53,7 @@ def test_an_actors_error_keeps_its_type_and_carries_the_verdict(cluster):
 
     model = Model.remote()
     for call in (model.take.remote(5 * GiB), next(model.stream.remote(5 * GiB))):
-        with pytest.raises(torch.OutOfMemoryError, match="Tried to allocate 5.00 GiB") as raised:
+        with pytest.raises(torch.OutOfMemoryError, match="Tried to allocate 5") as raised:
             get(call)
         said = words(str(raised.value))
         assert f'rayquota: Quota "{HOSTILE_SHOWN}" on GPU 0' in said

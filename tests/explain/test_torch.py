@@ -135,7 +135,7 @@ def test_mamba_state_is_predicted_and_explained(simulate):
         assert "One request was larger than all that was free." in answer
         assert "Requested 33.75 GiB" in answer
         assert "shrink that request by at least 6.87 GiB" in answer
-        assert "It is not fragmentation: torch had only" in answer
+        assert "It is not fragmentation: torch had" in answer
 
     smaller = node.cli(*plan, 64)
     assert smaller.returncode == 0

@@ -25,7 +25,7 @@ def test_the_quota_was_full(simulate):
     answer = explain(node)
     assert 'Quota "server" (ended) on GPU 0' in answer
     assert "The quota was full." in answer
-    assert "Free 24 MiB of 4 GiB in the quota Short by 40 MiB" in answer
+    assert "Free 24 MiB of the quota's 4 GiB Short by 40 MiB" in answer
     assert f"Held by 3 GiB pid {first.pid} (python" in answer
     assert f"1000 MiB pid {second.pid} (python" in answer
     assert "raise the quota to at least 4.25GiB" in answer
@@ -62,6 +62,24 @@ def test_unmanaged_processes_took_the_card(simulate):
     answer = explain(node)
     assert "13 GiB unmanaged processes" in answer
     assert "There now" not in answer
+
+
+def test_a_neighbour_within_its_limit_is_not_blamed(simulate):
+    node = simulate()
+    member = node.member(8 * GiB)
+    node.member(8 * GiB, name="neighbour")("cu.plain(8 * GiB); None")
+    node.simulator.add_stranger(0, 5 * GiB, pid=1)
+    refuse(member, 4 * GiB)
+    assert "Unmanaged processes took the card." in explain(node)
+
+
+def test_a_desktop_is_not_blamed_for_a_program_that_filled_the_card(simulate):
+    node = simulate()
+    node.simulator.add_stranger(0, 200 * MiB, pid=1)
+    member = node.member(None)
+    member("cu.plain(16 * GiB - 210 * MiB); None")
+    refuse(member, 20 * MiB)
+    assert "The card was full." in explain(node)
 
 
 def test_a_card_too_full_for_a_context(simulate):
