@@ -6,6 +6,7 @@ import contextlib
 import copy
 import functools
 import inspect
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, overload
 
@@ -13,7 +14,7 @@ import ray
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from rayquota.cluster import environment, placement, private
+from rayquota.cluster import environment, placement, private, sweeper
 from rayquota.cluster.nodes import ensure_connected
 from rayquota.cluster.reservations import Reservation
 from rayquota.errors import RayquotaError
@@ -28,6 +29,9 @@ T = TypeVar("T")
 
 _SIZES = ("gpu_memory", "card_memory")
 _ONLY_WHEN_DECLARED = ("max_calls", "concurrency_groups", "enable_tensor_transport")
+_FRESH_ROOM_SECONDS = 1  # Ample for Ray to count a share that was just returned.
+
+_last_removed: str | None = None
 
 
 class _Remote:
@@ -50,8 +54,9 @@ class _Remote:
         if ours and theirs:
             variables = {**environment.variables_of(ours), **environment.variables_of(theirs)}
             merged["runtime_env"] = environment.with_variables({**ours, **theirs}, variables)
-        if environment.OWN_QUOTA in environment.variables_of(theirs):
-            merged["gpu_memory"] = None  # These came from rayquota.options or group.options.
+        has_quota = environment.OWN_QUOTA in environment.variables_of(merged.get("runtime_env"))
+        if has_quota and "gpu_memory" not in options:
+            merged["gpu_memory"] = None  # It came from rayquota.options or group.options.
         else:
             _check(merged)
         changed = copy.copy(self)
@@ -119,9 +124,14 @@ class RemoteClass(_Remote, Generic[T]):
         # Ray sends a lone actor to a node whose free fractions only add up to enough, and leaves
         # it there. A placement group gets an answer from the card itself.
         plan = self._plan()
-        reservation = Reservation()
+        reservation = sweeper.new_reservation()
         try:
-            group, fraction = _reserve(reservation, plan, options)
+            request = functools.partial(_request, plan, options)
+            found = _reserve_now(reservation, plan, request) if len(plan.sites) > 1 else None
+            group, fraction = found or (
+                reservation.reserve(**request(plan.fraction)),
+                plan.fraction,
+            )
             placed = {
                 **plan.options(options, fresh=True),
                 "num_gpus": fraction,
@@ -132,7 +142,12 @@ class RemoteClass(_Remote, Generic[T]):
         except BaseException:
             reservation.cancel()
             raise
-        reservation.hand_over(group, actor=private.actor_id(actor), process=private.this_process())
+        reservation.hand_over(
+            group,
+            actor=private.actor_id(actor),
+            process=private.this_process(),
+            choices=[] if found else [site.node.id for site in plan.sites],
+        )
         return actor
 
 
@@ -148,28 +163,45 @@ def _is_scheduled_by_caller(options: dict[str, Any]) -> bool:
     )
 
 
-def _reserve(
-    reservation: Reservation, plan: placement.Plan, options: dict[str, Any]
-) -> tuple[PlacementGroup, float]:
-    """Reserve the smallest card that has room, or else the first that comes to have it."""
-    cpus = options.get("num_cpus")
-    resources = {**placement.node_resources(options), "CPU": 1 if cpus is None else cpus}
-    lifetime = options.get("lifetime")
+def _request(plan: placement.Plan, options: dict[str, Any], fraction: float) -> dict[str, Any]:
+    """The placement group that would hold an actor with these options."""
+    cpus, lifetime = options.get("num_cpus"), options.get("lifetime")
     detached = lifetime == "detached" if lifetime else private.actors_are_detached_by_default()
+    return {
+        "bundles": [
+            {
+                **placement.node_resources(options),
+                "CPU": 1 if cpus is None else cpus,
+                "GPU": fraction,
+            }
+        ],
+        "selectors": [plan.selector(options.get("label_selector"), fraction)],
+        "lifetime": "detached" if detached else None,
+    }
 
-    def request(fraction: float) -> dict[str, Any]:
-        return {
-            "bundles": [{**resources, "GPU": fraction}],
-            "selectors": [plan.selector(options.get("label_selector"), fraction)],
-            "lifetime": "detached" if detached else None,
-        }
 
-    if len(plan.sites) > 1:
+def _reserve_now(
+    reservation: Reservation, plan: placement.Plan, request: Callable[[float], dict[str, Any]]
+) -> tuple[PlacementGroup, float] | None:
+    """Reserve the smallest card that has room, and return the fraction of it too."""
+    global _last_removed
+    resources = request(plan.fraction)["bundles"][0]
+    deadline = None
+    while deadline is None or time.monotonic() < deadline:
         for site in placement.with_room(plan.sites, resources):
             preference = private.prefer_node(site.node.id)
             if group := reservation.reserve_now(**request(site.fraction), **preference):
                 return group, site.fraction
-    return reservation.reserve(**request(plan.fraction)), plan.fraction
+        if deadline is None:
+            # An actor that waits is stuck with the smallest cards' fraction. So on mixed cards,
+            # don't miss the room that an actor has only just left.
+            if plan.sites[-1].fraction == plan.fraction:
+                break
+            seen, _last_removed = _last_removed, sweeper.sweep_now()
+            deadline = time.monotonic() + _FRESH_ROOM_SECONDS * (seen != _last_removed)
+        else:
+            time.sleep(0.02)
+    return None
 
 
 def _check(options: dict[str, Any]) -> None:

@@ -17,7 +17,7 @@ from rayquota import cards
 from rayquota.cluster import environment, placement, private, reservations, seating
 from rayquota.cluster.decorator import RemoteClass
 from rayquota.cluster.nodes import live_nodes
-from rayquota.cluster.sweeper import lost_node_message
+from rayquota.cluster.sweeper import lost_node_message, new_reservation
 from rayquota.errors import AdmissionError, RayquotaError
 from rayquota.quota import Quota
 from rayquota.sizes import format_size
@@ -175,7 +175,7 @@ def group(
     if cpus_per_rank < 0:
         raise RayquotaError(f"cpus_per_rank can't be negative, but is {cpus_per_rank!r}.")
     plan = placement.plan(gpu_memory, {})
-    reservation = reservations.Reservation()
+    reservation = new_reservation()
     try:
         search = seating.Seating(reservation, plan.sites, ranks, cpus_per_rank, same_node)
         reserved, seats = _find_room(search, name, plan.limit, timeout)

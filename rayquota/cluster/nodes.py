@@ -20,6 +20,8 @@ from rayquota.errors import RayquotaError
 
 T = TypeVar("T")
 
+NODE_LABEL = "ray.io/node-id"
+
 _CONNECT_SECONDS = 5
 _ANSWER_SECONDS = 120
 

@@ -17,11 +17,10 @@ from ray.util.scheduling_strategies import (
 
 from rayquota import cards
 from rayquota.cluster import environment, private, shares
-from rayquota.cluster.nodes import Node, ensure_connected, live_nodes, on_nodes
+from rayquota.cluster.nodes import NODE_LABEL, Node, ensure_connected, live_nodes, on_nodes
 from rayquota.errors import CardError, RayquotaError, SizeError
 from rayquota.sizes import format_size, largest_within, parse_size
 
-NODE_LABEL = "ray.io/node-id"
 _REPROBE_SECONDS = 60
 
 _log = logging.getLogger("rayquota")

@@ -6,7 +6,6 @@ Ray is imported only inside the functions, because Python's start-up hook reads 
 from __future__ import annotations
 
 import contextlib
-import contextlib
 import functools
 import json
 import os

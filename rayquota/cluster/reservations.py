@@ -19,6 +19,7 @@ from ray.util import get_current_placement_group, placement_group_table, remove_
 from ray.util.placement_group import PlacementGroup, placement_group
 
 from rayquota.cluster import private
+from rayquota.cluster.nodes import NODE_LABEL
 
 _GROUP_MARK = " group "
 _VERDICT_SECONDS = 5
@@ -28,12 +29,9 @@ class Reservation:
     """Placement groups that last as long as the creating process, until given to another owner."""
 
     def __init__(self) -> None:
-        from rayquota.cluster import sweeper
-
         self._held: set[PlacementGroup] = set()
         self.key = f"{prefix(ray.get_runtime_context().get_job_id())}{uuid.uuid4().hex}"
         private.store_put(self.key, {"process": private.this_process()})
-        sweeper.ensure_running()
 
     def reserve(
         self,
@@ -69,6 +67,10 @@ class Reservation:
                 return None
             time.sleep(0.001)
         return group
+
+    def reserve_on(self, node: str, bundle: Mapping[str, float]) -> PlacementGroup | None:
+        """One bundle on this node, if it has room now."""
+        return self.reserve_now([bundle], [{NODE_LABEL: node}])
 
     def release(self, *groups: PlacementGroup) -> None:
         for group in groups:

@@ -17,7 +17,8 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rayquota.cluster import environment, private
-from rayquota.cluster.placement import NODE_LABEL, Site, with_room
+from rayquota.cluster.nodes import NODE_LABEL
+from rayquota.cluster.placement import Site, with_room
 from rayquota.cluster.reservations import Reservation
 from rayquota.cluster.shares import UNITS
 
@@ -74,21 +75,23 @@ class Seating:
     def _take_seats(self, site: Site, count: int) -> list[tuple[Site, PlacementGroup]]:
         seats: dict[str, PlacementGroup] = {}
         while len(seats) < count:
-            seat = self._reserve(site, {"GPU": site.fraction, "CPU": self.cpus})
+            seat = self.reservation.reserve_on(
+                site.node.id, {"GPU": site.fraction, "CPU": self.cpus}
+            )
             if seat is None:
                 break
             (card,) = _cards_of(seat)
             if card in seats:  # Someone has freed room on a card that was full.
                 self.reservation.release(seat)
-                if not self._fill(site, card, smallest_only=True):
+                if not self._fill(site, card):
                     break
             else:
                 seats[card] = seat
-            if len(seats) < count:
-                self._fill(site, card)
+                if len(seats) < count:
+                    self._fill(site, card)
         return [(site, seat) for seat in seats.values()]
 
-    def _fill(self, site: Site, card: str, *, smallest_only: bool = False) -> bool:
+    def _fill(self, site: Site, card: str) -> bool:
         """Leave the card less than one seat's room. Returns whether it took anything.
 
         The card is the tightest fit for a seat, so any filler at least that big goes to it if it
@@ -100,9 +103,9 @@ class Seating:
             return False
         halves = [seat << shift for shift in reversed(range((rest // seat).bit_length()))]
         filled = False
-        for units in [seat] if smallest_only else dict.fromkeys([rest, *halves]):
+        for units in dict.fromkeys([rest, *halves]):
             # Half a unit more survives Ray's truncation.
-            filler = self._reserve(site, {"GPU": (units + 0.5) / UNITS})
+            filler = self.reservation.reserve_on(site.node.id, {"GPU": (units + 0.5) / UNITS})
             if filler and _cards_of(filler) != [card]:
                 self.reservation.release(filler)
             elif filler:
@@ -127,9 +130,6 @@ class Seating:
         seats = [Seat(site, card) for site, card in zip(sites, _cards_of(group), strict=True)]
         distinct = {(seat.site.node.id, seat.card) for seat in seats}
         return (group, seats) if len(distinct) == len(seats) else None
-
-    def _reserve(self, site: Site, bundle: dict[str, float]) -> PlacementGroup | None:
-        return self.reservation.reserve_now([bundle], [{NODE_LABEL: site.node.id}])
 
 
 @ray.remote(num_cpus=0, max_calls=0)

@@ -115,7 +115,9 @@ class _Hook:
         if not self._job.get("fractions"):
             if self._wanted and self._wanted.key == self._job["key"]:
                 return self._wanted
-            limits = quota.every_card(self._job["limit"])
+            # A node whose cards are too small for the job can still run its CPU work.
+            limit = self._job["limit"]
+            limits = dict.fromkeys(quota.every_card(limit if ids else None), limit)
             return _Wanted(self._job["name"], self._job["kind"], limits, self._job["key"])
         if not ids:
             return _Wanted(f"{self._job['name']} (num_gpus=0)", "job", {}, f"{self._job['key']}-0")
