@@ -33,3 +33,4 @@ include_directories(SYSTEM ${nvidia_wheels})
 
 add_subdirectory(shim)
 add_subdirectory(simulator)
+add_subdirectory(benchmarks EXCLUDE_FROM_ALL)

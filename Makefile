@@ -4,7 +4,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: build demo test lint
+.PHONY: build demo test lint bench soak gpu-bundle gpu-check
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -40,3 +40,24 @@ $(ENGINES)/.installed: pyproject.toml
 
 test-engines: build $(ENGINES)/.installed
 	PATH="$(abspath $(ENGINES))/bin:$$PATH" $(ENGINES)/bin/pytest -v tests/engines
+
+# PEER is the path of HAMi-core's library, to measure it too. TABLES picks among the tables.
+bench: build
+	cmake --build build/editable --target benchmark_calls
+	python -m benchmarks $(if $(PEER),--peer '$(PEER)') $(TABLES)
+
+soak: build
+	python -m benchmarks.cluster --soak 10
+
+# For a GPU machine with no network: make the bundle elsewhere, and copy it with the checkout.
+BUNDLE ?= build/gpu-bundle/bundle.tar.xz
+GPU_PYTHON ?= 3.12
+REPORT ?= build/gpu-check.md
+
+gpu-bundle:
+	$(PYTHON) tests/hardware/bundle.py $(BUNDLE) $(GPU_PYTHON)
+
+# REHEARSE=1 runs it on a simulated card.
+gpu-check: $(if $(wildcard $(BUNDLE)),,build)
+	$(PYTHON) tests/hardware/check.py --bundle $(BUNDLE) --report $(REPORT) \
+		$(if $(REHEARSE),--rehearse)

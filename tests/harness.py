@@ -6,7 +6,6 @@ import pickle
 import select
 import subprocess
 import sys
-import sysconfig
 import textwrap
 import time
 from contextlib import suppress
@@ -20,7 +19,9 @@ OOM = 2
 ROOT = Path(__file__).parent.parent
 REAL_GPU = os.environ.get("RAYQUOTA_TEST_REAL_GPU") == "1"
 DEADLINE = 120
-HEADERS = Path(sysconfig.get_path("purelib"), "nvidia/cu13/include")
+HEADERS = next(
+    folder for entry in sys.path if (folder := Path(entry, "nvidia/cu13/include")).is_dir()
+)
 
 
 def eventually(condition):

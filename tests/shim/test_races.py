@@ -88,7 +88,7 @@ def test_context_creation_overlaps_and_there_is_no_probe_context(simulate, churn
         tasks = [
             f"/proc/{pid}/task/{task}" for pid in pids for task in os.listdir(f"/proc/{pid}/task")
         ]
-        return sum("nanosleep" in open(f"{task}/wchan").read() for task in tasks) == 64  # noqa: SIM115
+        return sum("nanosleep" in open(f"{task}/wchan").read() for task in tasks) == 64
 
     eventually(all_asleep_in_the_driver)
     counting = simulate()
