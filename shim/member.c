@@ -1,6 +1,7 @@
 // Joining a quota: at load, after a fork, or when Python binds the process.
 #include "member.h"
 
+#include <errno.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -103,6 +104,7 @@ __attribute__((constructor)) static void join_at_load(void) {
     rank = number_in("RANK", -1);  // as torchrun sets it
     snprintf(quota_path, sizeof quota_path, "%s", path);
     join();
+    errno = 0;  // as a program may expect at its start
 }
 
 // Moves this process to the quota at `path`, or out of any if that is empty.

@@ -116,13 +116,14 @@ def during_capture(node):
     return started(node)("""
         pool = cu.get("cuDeviceGetDefaultMemPool", 0)
         cu.pool(MiB)()
+        out = struct()
         calls = {
             "cuMemGetInfo": cu.memory,
             "cuMemPoolTrimTo": lambda: cu.cuMemPoolTrimTo(pool, 0),
-            "cuMemPoolGetAttribute": lambda: cu.cuMemPoolGetAttribute(pool, 5, struct()),
+            "cuMemPoolGetAttribute": lambda: cu.cuMemPoolGetAttribute(pool, 5, out),
             "cuDeviceGraphMemTrim": lambda: cu.cuDeviceGraphMemTrim(0),
-            "cuDeviceGetGraphMemAttribute": lambda: cu.cuDeviceGetGraphMemAttribute(0, 2, struct()),
-            "cuDevicePrimaryCtxGetState": lambda: cu.cuDevicePrimaryCtxGetState(0, struct(), struct()),
+            "cuDeviceGetGraphMemAttribute": lambda: cu.cuDeviceGetGraphMemAttribute(0, 2, out),
+            "cuDevicePrimaryCtxGetState": lambda: cu.cuDevicePrimaryCtxGetState(0, out, out),
         }
         def captured(call):
             stream = cu.get("cuStreamCreate", 1)
@@ -197,8 +198,9 @@ def deep_binding(node):
         #include <dlfcn.h>
         int take(int versioned) {
             void *driver = dlopen("libcuda.so.1", RTLD_NOW), *address;
-            int (*allocate)(void **, long) = versioned ? dlvsym(driver, "cuMemAlloc_v2", "libcuda.so.1")
-                                                       : dlsym(driver, "cuMemAlloc_v2");
+            const char *name = "cuMemAlloc_v2";
+            int (*allocate)(void **, long) =
+                versioned ? dlvsym(driver, name, "libcuda.so.1") : dlsym(driver, name);
             return allocate ? allocate(&address, 3l << 30) : -1;
         }
     """

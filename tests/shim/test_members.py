@@ -73,8 +73,8 @@ def test_taking_over_the_shims_descriptor_lifts_neither_charge_nor_limit(simulat
     member("cu.plain(GiB)")
     other("cu.plain(2 * GiB)")
     closed = member("""
-        opened = {int(fd): os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")}
-        [os.dup2(2, fd) for fd, path in opened.items() if path.endswith(".quota")]
+        paths = {fd: os.path.realpath(f"/proc/self/fd/{fd}") for fd in range(1024)}
+        [os.dup2(2, fd) for fd, path in paths.items() if path.endswith(".quota")]
     """)
     assert closed
     assert other("code(cu.plain, 2 * GiB)") == OOM
@@ -143,6 +143,16 @@ def test_of_quotas_racing_for_a_card_exactly_those_that_fit_get_it(simulate):
         assert sum(racer.receive() for racer in racers) == 3
         for racer in racers:
             racer("made.close()")
+
+
+def test_a_bidder_stopped_half_way_holds_up_no_one(simulate):
+    node = simulate()
+    stopped = node.member(10 * GiB, context=False)
+    with open(stopped.path, "r+b") as file:  # a card's promise follows its UUID and three figures
+        file.seek(file.read(4096).index(node.uuids[0].encode()) + 48 + 3 * 8)
+        file.write(b"\x63")
+    assert node.member(10 * GiB).card()["promised"]
+    assert stopped("code(cu.use)") == OOM
 
 
 def test_a_quota_takes_2048_members_and_refuses_the_next(simulate, tmp_path):

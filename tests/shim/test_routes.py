@@ -153,6 +153,23 @@ def test_an_older_driver_is_limited_and_still_lacks_what_it_lacks(simulate):
     assert member("[getattr(cu, f)(4 * GiB)() and None for f in cu.FAMILIES]") == [None] * 8
 
 
+def test_a_form_newer_than_the_shim_is_withheld_rather_than_left_unlimited(simulate, tmp_path):
+    future_driver = """
+        #include <string.h>
+        int cuGetProcAddress(const char *name, long *found, int version, long flags) {
+            *found = 1 + (version >= 14000 && strcmp(name, "cuMemAlloc") == 0);
+            return 0;
+        }
+    """
+    compile_c(future_driver, tmp_path / "libcuda.so.1", "-shared")
+    process = simulate().process(preload=True, LD_LIBRARY_PATH=str(tmp_path))
+    ask = "found = c_uint64(); code(cu.cuGetProcAddress, name, byref(found), 14000, 0), found.value"
+    assert process(ask, name=b"cuMemAlloc") == (801, 0)
+    assert "cuMemAlloc that this rayquota cannot limit" in process.stderr
+    assert process(ask, name=b"cuLaunchKernel") == (0, 1)
+    assert process(ask, name=b"cuMemFree")[1] > 2
+
+
 @pytest.fixture(scope="module")
 def unoptimised(tmp_path_factory):
     return build_native(tmp_path_factory.mktemp("O0"), "-DCMAKE_C_FLAGS=-O0") / "librayquota.so"
