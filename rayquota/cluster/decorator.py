@@ -116,9 +116,12 @@ class RemoteClass(_Remote, Generic[T]):
         get = functools.partial(ray.get_actor, options["name"], options.get("namespace"))
         with contextlib.suppress(ValueError):
             return get()
-        with contextlib.suppress(ray.exceptions.ActorAlreadyExistsError):
+        try:
             return self._create({**options, "get_if_exists": False}, args, kwargs)
-        return get()
+        except ValueError:
+            with contextlib.suppress(ValueError):
+                return get()  # Someone else has just taken the name.
+            raise
 
     def _create(self, options: dict[str, Any], args: Any, kwargs: Any) -> Any:
         # Ray sends a lone actor to a node whose free fractions only add up to enough, and leaves
