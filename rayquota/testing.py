@@ -23,8 +23,10 @@ if TYPE_CHECKING:
     import pytest
 
 _CPUS = 16
-# Otherwise Ray starts a worker for each CPU that a node pretends to have.
-_NO_PRESTART = {"RAY_enable_worker_prestart": "0"}
+_NODE_SETTINGS = {
+    "RAY_enable_worker_prestart": "0",  # Or Ray starts a worker for each pretended CPU.
+    "RAY_worker_niceness": "0",  # Or anything else on a busy machine starves the workers.
+}
 
 
 @contextlib.contextmanager
@@ -148,7 +150,7 @@ class Cluster:
             arguments["resources"][f"accelerator_type:{accelerator}"] = 1
         if not self.nodes:
             arguments.update(include_dashboard=self._dashboard, dashboard_port=0)
-        with _environment({**_NO_PRESTART, **environment}):
+        with _environment({**_NODE_SETTINGS, **environment}):
             processes = self._ray.add_node(**arguments)
             started_with = dict(os.environ)
         if not self.nodes:
@@ -226,7 +228,7 @@ def real_cluster(uuids: Sequence[str]) -> Iterator[None]:
     import ray
 
     with loopback():
-        os.environ.update(_NO_PRESTART, CUDA_VISIBLE_DEVICES=",".join(uuids))
+        os.environ.update(_NODE_SETTINGS, CUDA_VISIBLE_DEVICES=",".join(uuids))
         try:
             ray.init("local", num_cpus=_CPUS, include_dashboard=False, object_store_memory=1 << 28)
             yield
