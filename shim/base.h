@@ -15,6 +15,9 @@
 #define PRINTF(format_index) __attribute__((format(printf, format_index, format_index + 1)))
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
+// For an atomic that is written under a lock, where a plain `=` would add a needless fence.
+#define store(atomic, value) atomic_store_explicit(&(atomic), value, memory_order_release)
+
 #define MIB (UINT64_C(1) << 20)
 #define MILLISECOND UINT64_C(1000000)
 

@@ -81,7 +81,7 @@ void pool_read_and_lock(struct pool *pool) {
         lock();
         if (version == pool->version || bytes == pool->charged) break;
     }
-    atomic_store_explicit(&pool->version, pool->version + 1, memory_order_release);
+    store(pool->version, pool->version + 1);
     if (bytes == pool->charged) return;
     if (bytes > pool->charged)
         device_charge(pool->device, bytes - pool->charged);

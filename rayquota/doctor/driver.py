@@ -131,4 +131,5 @@ class Driver:
 
 def _shape(size: int) -> ctypes.Array[c_int]:
     """A two-dimensional array of four one-byte channels. Its dimensions are 64-bit fields."""
-    return struct(_ROW, 0, size // (4 * _ROW), 0, 0, 0, _UNSIGNED_INT8, 4)
+    width = _ROW if size < 4 * _ROW * _ROW else 2 * _ROW  # a mipmap's sides can't pass 32,768
+    return struct(width, 0, size // (4 * width), 0, 0, 0, _UNSIGNED_INT8, 4)

@@ -47,7 +47,7 @@ static inline void drop(struct record record) {
     struct device *device = &devices[record.ordinal];
     if (record.kind == POOLED) {
         struct pool *pool = pool_numbered(record.owner);
-        atomic_store_explicit(&pool->live, pool->live - record.bytes, memory_order_relaxed);
+        store(pool->live, pool->live - record.bytes);
         return;
     }
     uint64_t bytes = count_pages(record, false);
@@ -62,7 +62,7 @@ static inline void add(struct record record) {
 }
 
 void pointers_add_pooled(CUdeviceptr address, uint64_t bytes, struct pool *pool) {
-    atomic_store_explicit(&pool->live, pool->live + bytes, memory_order_relaxed);
+    store(pool->live, pool->live + bytes);
     add((struct record){address, .bytes = bytes, .owner = pool->number, .kind = POOLED,
                         .ordinal = pool->device->ordinal});
 }

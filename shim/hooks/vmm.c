@@ -97,7 +97,7 @@ void vmm_drop_closed_exports(void) {
 
 static void end_run(struct backing *backing) {
     if (!backing || !backing->device->pieces) return;
-    backing->device->pieces = 0;
+    store(backing->device->pieces, 0);
     backing->device->refused = 0;
 }
 
@@ -123,7 +123,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t bytes,
     *backing = (struct backing){.device = claim.device, .bytes = bytes, .references = 1};
     lock();
     add_handle(*handle, backing);
-    claim.device->pieces = is_piece ? claim.requested : 0;
+    store(claim.device->pieces, is_piece ? claim.requested : 0);
     claim_settle(&claim, bytes);
     unlock();
     return CUDA_SUCCESS;

@@ -54,7 +54,7 @@ static inline void hold_lock(struct hold *hold) {
 }
 
 static inline void hold_unlock(struct hold *hold) {
-    atomic_store_explicit(&hold->file->header.lock, 0, memory_order_release);
+    store(hold->file->header.lock, 0);
 }
 
 // admission.c: promises across all the quotas of a folder.

@@ -35,6 +35,16 @@ HOOKS = {name for name in symbols("--defined-only") if name.startswith("cu")}
 HOOKED_NAMES = {name.split("_")[0] for name in HOOKS}
 
 
+def bare_and_hooked(node, rows):
+    """Where each lookup leads without the shim, and with it: a file and a symbol, or None."""
+    for process in node.process(), node.member():
+        process(RESOLVE)
+        yield process(
+            "[None if code(resolve, *r) else (a := resolve(*r)) and whose(a) for r in rows]",
+            rows=rows,
+        )
+
+
 def test_a_program_linked_to_the_driver_is_limited(simulate, tmp_path):
     node = simulate()
     source = """
@@ -66,10 +76,7 @@ def test_a_lookup_on_the_drivers_mapped_path_is_limited(simulate):
 def test_the_runtimes_lookups_yield_a_hook_exactly_where_there_is_one(node):
     with (ROOT / "simulator/cudart-lookups.tsv").open() as file:
         rows = [(n, int(v), int(f)) for n, v, f in list(csv.reader(file, delimiter="\t"))[1:]]
-    answers = []
-    for process in node.process(), node.member():
-        process(RESOLVE)
-        answers.append(process("[(a := resolve(*row)) and whose(a) for row in rows]", rows=rows))
+    answers = bare_and_hooked(node, rows)
 
     hooked = 0
     for (name, version, flags), bare, ours in zip(rows, *answers, strict=True):
@@ -95,11 +102,7 @@ def test_every_version_of_every_hook_resolves_to_the_drivers_own_form(simulate):
         for flags in (0, 1, 2)
         if name in HOOKED_NAMES
     )
-    answers = []
-    for process in node.process(), node.member():
-        process(RESOLVE)
-        answers.append(process("[(a := resolve(*row)) and whose(a) for row in rows]", rows=rows))
-    bare, ours = answers
+    bare, ours = bare_and_hooked(node, rows)
     assert ours == [found and ("librayquota.so", found[1]) for found in bare]
     assert {found[1] for found in ours if found} == HOOKS - {"cuCtxCreate"}  # the 32-bit form
 
