@@ -14,8 +14,9 @@ from contextlib import suppress
 from typing import Any
 
 import ray
+from ray.runtime_env import RuntimeEnv
 
-from rayquota.cluster import environment
+from rayquota.cluster import environment, private
 from rayquota.cluster.groups import Group
 from rayquota.engines.base import Launched, count_ranks, reserving
 from rayquota.errors import RayquotaError
@@ -127,7 +128,14 @@ class VllmHost:
         from vllm import AsyncEngineArgs, AsyncLLMEngine
 
         _end_other_members()
-        self._llm = AsyncLLMEngine.from_engine_args(AsyncEngineArgs(**engine_args))
+        arguments = AsyncEngineArgs(**engine_args)
+        config = arguments.create_engine_config()
+        config.parallel_config.ray_runtime_env = _runtime_env_of_ranks()
+        self._llm = AsyncLLMEngine.from_vllm_config(
+            config,
+            enable_log_requests=arguments.enable_log_requests,
+            disable_log_stats=arguments.disable_log_stats,
+        )
         self._watch = asyncio.create_task(self._die_with_the_engine())
 
     async def _die_with_the_engine(self) -> None:
@@ -161,6 +169,14 @@ class VllmHost:
     async def call(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = getattr(self._llm, method)(*args, **kwargs)
         return await result if inspect.isawaitable(result) else result
+
+
+def _runtime_env_of_ranks() -> RuntimeEnv:
+    """This actor's, fit for the job that vLLM starts, where Ray allows only one setup hook."""
+    fields = dict(ray.get_runtime_context().runtime_env)
+    fields.pop("worker_process_setup_hook", None)
+    theirs = os.environ.get(environment.USER_SETUP_HOOK) or private.job_setup_hook() or ""
+    return RuntimeEnv(**environment.with_variables(fields, {environment.USER_SETUP_HOOK: theirs}))
 
 
 def _end_other_members() -> None:

@@ -17,10 +17,17 @@ QUICK = {"enforce_eager": True, "max_num_seqs": 2, "name": "chat"}
 
 
 @pytest.fixture(scope="module")
-def simulator():
+def hooked(tmp_path_factory):
+    """Gets a file for each worker that has run the job's own setup hook."""
+    return tmp_path_factory.mktemp("hooked")
+
+
+@pytest.fixture(scope="module")
+def simulator(hooked):
+    job = {"worker_process_setup_hook": lambda: (hooked / str(os.getpid())).touch()}
     # Without this, Ray itself would end a dead actor's subprocesses. Older versions don't.
     orphans_survive = {"RAY_process_group_cleanup_enabled": "0"}
-    with rayquota.testing.cluster(gpus="2x48GiB", env=orphans_survive) as cluster:
+    with rayquota.testing.cluster(gpus="2x48GiB", runtime_env=job, env=orphans_survive) as cluster:
         yield cluster.nodes[0].simulator
 
 
@@ -53,13 +60,14 @@ def await_restart(engine, before):
     return round(time.monotonic() - began)
 
 
-def test_a_ranks_death_restarts_the_whole_engine_in_its_quota(simulator, llama, report):
+def test_a_ranks_death_restarts_the_whole_engine_in_its_quota(simulator, hooked, llama, report):
     began = time.monotonic()
     with launch_vllm(llama, gpu_memory="20GiB", tensor_parallel_size=2, **QUICK) as engine:
         assert says(engine) == ["a"] * 3
         start = round(time.monotonic() - began)
         before = named(quotas(), "chat")
         assert_a_rank_fills_each_card(before, simulator, 20 * GiB)
+        assert all((hooked / str(rank["pid"])).exists() for rank in ranks_of(before).values())
 
         os.kill(ranks_of(before)[simulator.uuids[1]]["pid"], signal.SIGKILL)
         report(start=start, restart=await_restart(engine, before))
