@@ -33,8 +33,8 @@ _NODE_SETTINGS = {
 def loopback() -> Iterator[None]:
     """Keep any Ray or vLLM started in this block on loopback, with its outside probes off.
 
-    The block has a temporary `HOME`, Ray folder and token, and no `RAY_ADDRESS`, so it can
-    neither find nor disturb another cluster on this machine.
+    The block has a temporary `HOME`, Ray folder and token, and no `RAY_ADDRESS`, so a plain
+    `ray.init()` won't join another cluster on this machine.
     """
     # Not under TMPDIR, which may be too long for the names of Ray's sockets.
     with tempfile.TemporaryDirectory(prefix="rq", dir="/tmp", ignore_cleanup_errors=True) as home:

@@ -2,7 +2,7 @@
 
 import pytest
 from cluster.helpers import python
-from harness import ROOT
+from harness import DEADLINE, ROOT
 
 import rayquota
 
@@ -25,6 +25,7 @@ def cluster():
 @pytest.mark.parametrize("example", EXPECTED)
 def test_example(cluster, example, tmp_path):
     environment = {**cluster.nodes[0].environment, "RAY_DEDUP_LOGS": "0"}
+    environment["RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S"] = str(DEADLINE)
     said = python(ROOT / "examples" / f"{example}.py", env=environment, cwd=tmp_path).stdout
     for line in EXPECTED[example]:
         assert said.count(line) == EXPECTED[example].count(line), said
