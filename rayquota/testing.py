@@ -9,6 +9,7 @@ import contextlib
 import os
 import secrets
 import site
+import socket
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -150,6 +151,9 @@ class Cluster:
             arguments["resources"][f"accelerator_type:{accelerator}"] = 1
         if not self.nodes:
             arguments.update(include_dashboard=self._dashboard, dashboard_port=0)
+            # Jobs are submitted through this agent, whose usual port another cluster may have.
+            with socket.create_server(("127.0.0.1", 0)) as free:
+                arguments["dashboard_agent_listen_port"] = free.getsockname()[1]
         with _environment({**_NODE_SETTINGS, **environment}):
             processes = self._ray.add_node(**arguments)
             started_with = dict(os.environ)
