@@ -15,15 +15,26 @@
 
 #define SIZE (2 << 20)
 
-#define CALLS(X)                                                                              \
-    X(cuInit, 2000) X(cuDevicePrimaryCtxRetain, 7000) X(cuCtxSetCurrent, 4000)                \
-    X(cuMemAlloc, 3020) X(cuMemFree, 3020) X(cuMemGetInfo, 3020) X(cuMemCreate, 10020)        \
-    X(cuMemRelease, 10020) X(cuMemAllocAsync, 11020) X(cuMemFreeAsync, 11020)                 \
-    X(cuModuleLoadData, 2000) X(cuModuleGetFunction, 2000) X(cuLaunchKernel, 4000)            \
+#define CALLS(X)                      \
+    X(cuInit, 2000)                   \
+    X(cuDevicePrimaryCtxRetain, 7000) \
+    X(cuCtxSetCurrent, 4000)          \
+    X(cuMemAlloc, 3020)               \
+    X(cuMemFree, 3020)                \
+    X(cuMemGetInfo, 3020)             \
+    X(cuMemCreate, 10020)             \
+    X(cuMemRelease, 10020)            \
+    X(cuMemAllocAsync, 11020)         \
+    X(cuMemFreeAsync, 11020)          \
+    X(cuModuleLoadData, 2000)         \
+    X(cuModuleGetFunction, 2000)      \
+    X(cuLaunchKernel, 4000)           \
     X(cuStreamSynchronize, 2000)
 
 #define X(name, version) __typeof__(name) *name;
-static struct { CALLS(X) } cu;
+static struct {
+    CALLS(X)
+} cu;
 #undef X
 
 #define CHECK(call) check(call, #call)
@@ -66,14 +77,22 @@ static void info(void) {
     CHECK(cu.cuMemGetInfo(&free, &total));
 }
 
-static void launch(void) { CHECK(cu.cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, NULL, NULL, NULL)); }
+static void launch(void) {
+    CHECK(cu.cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, NULL, NULL, NULL));
+}
 static void synchronize(void) { CHECK(cu.cuStreamSynchronize(NULL)); }
 
 static const struct call {
     const char *name;
     void (*make)(void);
-} calls[] = {{"plain", plain}, {"small", small},   {"async", async},             {"vmm", vmm},
-             {"info", info},   {"launch", launch}, {"synchronize", synchronize}, {NULL, NULL}};
+} calls[] = {{"plain", plain},
+             {"small", small},
+             {"async", async},
+             {"vmm", vmm},
+             {"info", info},
+             {"launch", launch},
+             {"synchronize", synchronize},
+             {NULL, NULL}};
 
 // Instructions are counted inside this function only.
 __attribute__((noinline)) static void *measured(void *argument) {

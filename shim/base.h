@@ -58,6 +58,8 @@ PRINTF(1) bool fail(const char *format, ...);
 PRINTF(1) void say(const char *format, ...);
 EXPORT const char *rayquota_error(void);
 
-struct text { char chars[160]; };
+struct text {
+    char chars[160];
+};
 struct text size_text(uint64_t bytes);
 struct text name_text(const char *name);

@@ -117,7 +117,8 @@ COLD void device_refresh(struct device *device) {
 }
 
 EXPORT void rayquota_refresh(void) {
-    if (member_standing() == JOINED) EACH_ADMITTED(device) device_refresh(device);
+    if (member_standing() == JOINED)
+        EACH_ADMITTED (device) device_refresh(device);
 }
 
 void device_reap_if_due(struct device *device) {

@@ -25,17 +25,17 @@ struct device {
     uint64_t limit;  // a private copy, which damage to the file can't lift
 
     // Under the lock.
-    unsigned busy;      // driver calls in flight that take or free memory
-    unsigned contexts;  // besides the primary one
-    uint32_t primary;   // the owner number of the primary context's allocations
-    uint64_t claimed;   // every byte ever reserved
-    uint64_t changes;   // how often our share has changed
-    uint64_t reaped;    // the tick at which we last looked for dead members
-    uint64_t seen;      // the card's free bytes plus the quota's use, when last reported
-    uint64_t refused;   // one more than the ring position of a refusal that may be retried
+    unsigned busy;            // driver calls in flight that take or free memory
+    unsigned contexts;        // besides the primary one
+    uint32_t primary;         // the owner number of the primary context's allocations
+    uint64_t claimed;         // every byte ever reserved
+    uint64_t changes;         // how often our share has changed
+    uint64_t reaped;          // the tick at which we last looked for dead members
+    uint64_t seen;            // the card's free bytes plus the quota's use, when last reported
+    uint64_t refused;         // one more than the ring position of a refusal that may be retried
     _Atomic uint64_t pieces;  // small VMM handles created since one was last mapped or released
-    uint64_t managed;   // the part of our charge that NVML may not count
-    bool measured;      // whether our overhead is a figure from NVML
+    uint64_t managed;         // the part of our charge that NVML may not count
+    bool measured;            // whether our overhead is a figure from NVML
     bool complained;
 
     // overhead.c
@@ -46,8 +46,8 @@ struct device {
 extern struct device devices[MAX_DEVICES];
 extern _Atomic uint64_t admitted_devices;  // a bit per ordinal
 
-#define EACH_ADMITTED(device)                                                               \
-    for (uint64_t bits = admitted_devices; bits; bits &= bits - 1)                          \
+#define EACH_ADMITTED(device)                                      \
+    for (uint64_t bits = admitted_devices; bits; bits &= bits - 1) \
         for (struct device *device = &devices[__builtin_ctzll(bits)]; device; device = NULL)
 
 CUresult device_identify(CUdevice ordinal);

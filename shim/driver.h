@@ -7,7 +7,9 @@
 #include "base.h"
 
 // Each hook is listed once, with the CUDA version that introduced its form. The list serves the
-// exports, dlsym and cuGetProcAddress. Kernel launches are not here: they go straight through.
+// exports, dlsym and cuGetProcAddress. A call's forms go oldest first, and a twin after its
+// original. Kernel launches are not here: they go straight through.
+// clang-format off
 #define CUDA_HOOKS(X)                           \
     X(cuGetProcAddress, 11030)                  \
     X(cuGetProcAddress_v2, 12000)               \
@@ -126,6 +128,7 @@ CUDA_HOOKS(X) NVML_HOOKS(X)
 struct cuda { CUDA_HOOKS(X) CUDA_CALLS(X) };
 struct nvml { NVML_HOOKS(X) NVML_CALLS(X) };
 #undef X
+// clang-format on
 
 // The real functions. One that the library lacks returns "not found", so none is null.
 extern const struct cuda *_Atomic real_cuda;

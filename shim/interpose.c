@@ -57,14 +57,14 @@ static void *resolve(void *library, const char *symbol, void *missing) {
 
 // No lock: one held across dlopen would deadlock with a library constructor that calls CUDA.
 // Threads that race each fill a table, and the first to finish publishes its own.
-#define LOADER(api, name, symbols)                                                         \
-    COLD const struct api *load_##api(void) {                                              \
-        void *library = dlopen(name, RTLD_LAZY), *missing = (void *)api##_missing;         \
-        struct api *table = malloc(sizeof *table);                                         \
-        *table = (struct api){symbols};                                                    \
-        const struct api *first = NULL;                                                    \
-        if (!atomic_compare_exchange_strong(&real_##api, &first, table)) free(table);      \
-        return real_##api;                                                                 \
+#define LOADER(api, name, symbols)                                                    \
+    COLD const struct api *load_##api(void) {                                         \
+        void *library = dlopen(name, RTLD_LAZY), *missing = (void *)api##_missing;    \
+        struct api *table = malloc(sizeof *table);                                    \
+        *table = (struct api){symbols};                                               \
+        const struct api *first = NULL;                                               \
+        if (!atomic_compare_exchange_strong(&real_##api, &first, table)) free(table); \
+        return real_##api;                                                            \
     }
 #define X(symbol, version) .symbol = resolve(library, #symbol, missing),
 LOADER(cuda, CUDA_LIBRARY, CUDA_HOOKS(X) CUDA_CALLS(X))

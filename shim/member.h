@@ -4,7 +4,7 @@
 #include "ledger/ledger.h"
 
 enum standing {
-    OUTSIDE,   // in no quota: every call passes through
+    OUTSIDE,  // in no quota: every call passes through
     JOINED,
     SHUT_OUT,  // in a quota whose books it can't keep: it may take no memory
 };

@@ -10,7 +10,8 @@ static PER_PROCESS struct pool *_Atomic pools;
 #define EACH_POOL(pool) for (struct pool *pool = pools; pool; pool = pool->next)
 
 struct pool *pool_find(CUmemoryPool handle) {
-    EACH_POOL(pool) if (pool->handle == handle && handle && !pool->destroyed) return pool;
+    EACH_POOL (pool)
+        if (pool->handle == handle && handle && !pool->destroyed) return pool;
     return NULL;
 }
 
@@ -21,13 +22,14 @@ struct pool *pool_numbered(uint32_t number) {
 }
 
 static struct pool *find_graphs(int ordinal) {
-    EACH_POOL(pool) if (!pool->handle && pool->place == ordinal && !pool->destroyed) return pool;
+    EACH_POOL (pool)
+        if (!pool->handle && pool->place == ordinal && !pool->destroyed) return pool;
     return NULL;
 }
 
 static struct pool *find_unused(void) {
-    EACH_POOL(pool) if (pool->destroyed && !pool->charged && !pool->live && !pool->readers)
-        return pool;
+    EACH_POOL (pool)
+        if (pool->destroyed && !pool->charged && !pool->live && !pool->readers) return pool;
     struct pool *pool = calloc(1, sizeof *pool);
     if (pool) {
         pool->destroyed = true;
@@ -127,7 +129,7 @@ void pool_trim(struct pool *pool) {
 }
 
 void pools_refresh(struct device *device) {
-    EACH_POOL(pool)
+    EACH_POOL (pool)
         if (pool->charged && pool->device == device)
             (pool->overgrown ? pool_trim : pool_refresh)(pool);
 }
@@ -135,7 +137,9 @@ void pools_refresh(struct device *device) {
 void pools_trim(struct device *device, uint64_t shortfall, const struct pool *except) {
     if (!shortfall) return;
     uint64_t spare = 0;
-    EACH_POOL(pool) if (pool->device == device && pool != except) spare += pool_spare(pool);
+    EACH_POOL (pool)
+        if (pool->device == device && pool != except) spare += pool_spare(pool);
     if (spare < shortfall) return;
-    EACH_POOL(pool) if (pool->device == device && pool != except && pool->charged) pool_trim(pool);
+    EACH_POOL (pool)
+        if (pool->device == device && pool != except && pool->charged) pool_trim(pool);
 }

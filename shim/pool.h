@@ -32,7 +32,8 @@ uint64_t pool_spare(struct pool *pool);
 // Reads what the pool has reserved and charges that. Returns with the lock held.
 void pool_read_and_lock(struct pool *pool);
 
-// With the lock held: whether the pool, which had `before` bytes, grew past the claim and the limit.
+// With the lock held: whether the pool, which had `before` bytes, grew past the claim and the
+// limit.
 bool pool_overdrawn(const struct claim *claim, uint64_t before);
 
 void pool_refresh(struct pool *pool);

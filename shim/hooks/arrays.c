@@ -19,11 +19,14 @@ static PER_PROCESS struct table arrays;
 // Sizing
 
 static uint64_t estimate(const CUDA_ARRAY3D_DESCRIPTOR *shape, unsigned levels) {
-    bool narrow = shape->Format == CU_AD_FORMAT_UNSIGNED_INT8 ||
-                  shape->Format == CU_AD_FORMAT_SIGNED_INT8;
+    bool narrow =
+        shape->Format == CU_AD_FORMAT_UNSIGNED_INT8 || shape->Format == CU_AD_FORMAT_SIGNED_INT8;
     bool half = shape->Format == CU_AD_FORMAT_UNSIGNED_INT16 ||
                 shape->Format == CU_AD_FORMAT_SIGNED_INT16 || shape->Format == CU_AD_FORMAT_HALF;
-    uint64_t row = round_up(times(shape->Width, shape->NumChannels * (narrow ? 1 : half ? 2 : 4)), 512);
+    uint64_t row = round_up(times(shape->Width, shape->NumChannels * (narrow ? 1
+                                                                      : half ? 2
+                                                                             : 4)),
+                            512);
     uint64_t bytes = times(times(row, most_of(shape->Height, 1)), most_of(shape->Depth, 1));
     return levels > 1 ? plus(bytes, shape->Height ? bytes / 3 : bytes) : bytes;
 }
@@ -60,11 +63,12 @@ static void drop(struct record record) {
 }
 
 void arrays_drop_owned(struct owner owner) {
-    EACH_RECORD(place, arrays)
+    EACH_RECORD (place, arrays)
         while (place->key && owned_by(place, owner)) drop(table_take(&arrays, place->key));
 }
 
-static CUresult reserve(struct claim *claim, const CUDA_ARRAY3D_DESCRIPTOR *shape, unsigned levels) {
+static CUresult reserve(struct claim *claim, const CUDA_ARRAY3D_DESCRIPTOR *shape,
+                        unsigned levels) {
     CUresult result = claim_open(claim, ON_CURRENT_DEVICE);
     if (result) return result;
     claim->requested = size_of(*shape, levels, claim->device->ordinal);
@@ -93,7 +97,8 @@ static CUresult settle(struct claim *claim, CUresult result, void *handle) {
 
 CUresult cuArrayCreate_v2(CUarray *array, const CUDA_ARRAY_DESCRIPTOR *flat) {
     if (!flat || unlimited()) return cuda()->cuArrayCreate_v2(array, flat);
-    CUDA_ARRAY3D_DESCRIPTOR shape = {flat->Width, flat->Height, 0, flat->Format, flat->NumChannels, 0};
+    CUDA_ARRAY3D_DESCRIPTOR shape = {flat->Width,  flat->Height,      0,
+                                     flat->Format, flat->NumChannels, 0};
     struct claim claim = {.call = "cuArrayCreate"};
     CUresult result = reserve(&claim, &shape, 0);
     if (result) return result;

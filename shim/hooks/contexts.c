@@ -86,12 +86,12 @@ static void note_created(struct device *device, CUcontext context) {
     unlock();
 }
 
-#define CREATE(context, ordinal, form)                                   \
-    if (unlimited()) return cuda()->form;                                \
-    struct claim claim = {.call = "cuCtxCreate"};                        \
-    CUresult result = begin_create(&claim, ordinal, true);               \
-    if (result) return result;                                           \
-    if (!(result = cuda()->form)) note_created(claim.device, *context);  \
+#define CREATE(context, ordinal, form)                                  \
+    if (unlimited()) return cuda()->form;                               \
+    struct claim claim = {.call = "cuCtxCreate"};                       \
+    CUresult result = begin_create(&claim, ordinal, true);              \
+    if (result) return result;                                          \
+    if (!(result = cuda()->form)) note_created(claim.device, *context); \
     return end_create(&claim, result)
 
 CUresult cuCtxCreate(CUcontext *context, unsigned flags, CUdevice ordinal) {
@@ -125,7 +125,8 @@ CUresult cuCtxAttach(CUcontext *context, unsigned flags) {
 // A larger stack or heap is reserved at once.
 CUresult cuCtxSetLimit(CUlimit limit, size_t value) {
     CUresult result = cuda()->cuCtxSetLimit(limit, value);
-    if (!result && keeping_books()) EACH_ADMITTED(device) overhead_measure(device, false);
+    if (!result && keeping_books())
+        EACH_ADMITTED (device) overhead_measure(device, false);
     return result;
 }
 

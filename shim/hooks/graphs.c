@@ -157,7 +157,7 @@ CUresult cuGraphExecDestroy(CUgraphExec exec) {
 // Allocations whose lifetimes don't overlap share addresses, and so they share memory.
 static uint64_t footprint(const struct plan *plan, CUdevice ordinal) {
     uint64_t bytes = 0, reached = 0, page = devices[ordinal].page;
-    EACH_BLOCK(block, plan) {
+    EACH_BLOCK (block, plan) {
         if (!block->bytes || block->ordinal != ordinal) continue;
         uint64_t end = round_up(plus(block->address, block->bytes), page);
         bytes += minus(end, most_of(block->address & -page, reached));
@@ -170,7 +170,7 @@ static uint64_t least_growth(const struct claim *claim) {
     const struct plan *plan = claim->context;
     uint64_t reusable = pool_spare(claim->pool);
     lock();
-    EACH_BLOCK(block, plan)
+    EACH_BLOCK (block, plan)
         if (block->ordinal == claim->device->ordinal && table_find(&outliving, block->address))
             reusable += block->bytes;
     unlock();
@@ -198,7 +198,7 @@ static void note_outliving(const struct plan *plan) {
     const struct block *allocation = NULL, *last = plan->blocks + plan->count - 1;
     int balance = 0;
     lock();
-    EACH_BLOCK(block, plan) {
+    EACH_BLOCK (block, plan) {
         balance += block->bytes ? 1 : -1;
         if (block->bytes && (!allocation || block->bytes < allocation->bytes)) allocation = block;
         if (block < last && block[1].address == block->address) continue;
@@ -258,7 +258,8 @@ static inline CUresult run(graph_call *upload, graph_call *launch, CUgraphExec e
         if (record) plan = record->object;
         unlock();
     }
-    return plan ? admit(plan, upload, launch, exec, stream) : (launch ? launch : upload)(exec, stream);
+    return plan ? admit(plan, upload, launch, exec, stream)
+                : (launch ? launch : upload)(exec, stream);
 }
 
 CUresult cuGraphUpload(CUgraphExec exec, CUstream stream) {
@@ -284,7 +285,8 @@ static CUresult instantiate_with(__typeof__(cuGraphInstantiateWithParams) *insta
     struct plan *plan;
     CUresult result = measure(graph, &plan);
     if (result) return result;
-    cuuint64_t uploading = plan && parameters ? parameters->flags & CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD : 0;
+    cuuint64_t uploading =
+        plan && parameters ? parameters->flags & CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD : 0;
     if (uploading) parameters->flags ^= uploading;
     result = instantiate(exec, graph, parameters);
     if (uploading) parameters->flags ^= uploading;
@@ -311,6 +313,7 @@ CUresult cuGraphInstantiateWithParams_ptsz(CUgraphExec *exec, CUgraph graph,
 
 CUresult cuDeviceGraphMemTrim(CUdevice ordinal) {
     CUresult result = cuda()->cuDeviceGraphMemTrim(ordinal);
-    if (!result && any_plans && keeping_books()) EACH_ADMITTED(device) pools_refresh(device);
+    if (!result && any_plans && keeping_books())
+        EACH_ADMITTED (device) pools_refresh(device);
     return result;
 }

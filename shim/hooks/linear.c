@@ -8,7 +8,7 @@
 #include "pool.h"
 
 enum { LINEAR, MANAGED, POOLED };  // a pooled allocation's `owner` is its pool's number
-enum { ALIGNMENT = 512 };  // of an address, and of a pitch
+enum { ALIGNMENT = 512 };          // of an address, and of a pitch
 
 static PER_PROCESS struct table pointers;
 
@@ -70,7 +70,7 @@ void pointers_add_pooled(CUdeviceptr address, uint64_t bytes, struct pool *pool)
 uint64_t pointers_pinned(const struct pool *pool) {
     struct table ends = {0};  // only an allocation's first and last steps can be shared
     uint64_t step = pool->step, inner = 0;
-    EACH_RECORD(record, pointers) {
+    EACH_RECORD (record, pointers) {
         if (!record->key || record->kind != POOLED || record->owner != pool->number) continue;
         uint64_t first = record->key / step, last = (record->key + record->bytes - 1) / step;
         inner += minus(last, first + 1);
@@ -82,7 +82,7 @@ uint64_t pointers_pinned(const struct pool *pool) {
 }
 
 void pointers_drop_owned(struct owner owner) {
-    EACH_RECORD(place, pointers)
+    EACH_RECORD (place, pointers)
         while (place->key && place->kind != POOLED && owned_by(place, owner))
             drop(table_take(&pointers, place->key));
 }
@@ -93,7 +93,7 @@ static uint64_t least_pages(const struct claim *claim) {
     if (bytes > size / 2) return UINT64_MAX;
     bool room = false;
     lock();
-    EACH_RECORD(page, pages)
+    EACH_RECORD (page, pages)
         room |= page->key && page->kind && page->ordinal == claim->device->ordinal &&
                 page->bytes + bytes <= size;
     unlock();
@@ -109,7 +109,8 @@ static inline CUresult reserve(struct claim *claim) {
 static inline CUresult settle(struct claim *claim, CUresult result, CUdeviceptr *address,
                               uint64_t bytes, uint8_t kind) {
     if (result || !*address) return claim_fail(claim, result);
-    struct record record = {*address, .bytes = bytes, .kind = kind, .ordinal = claim->device->ordinal};
+    struct record record = {*address, .bytes = bytes, .kind = kind,
+                            .ordinal = claim->device->ordinal};
     CUcontext context = current_created_context();
 
     lock();
@@ -155,7 +156,8 @@ CUresult cuMemAllocManaged(CUdeviceptr *address, size_t bytes, unsigned flags) {
     struct claim claim = {.call = "cuMemAllocManaged", .requested = bytes};
     CUresult result = reserve(&claim);
     if (result) return result;
-    return settle(&claim, cuda()->cuMemAllocManaged(address, bytes, flags), address, bytes, MANAGED);
+    return settle(&claim, cuda()->cuMemAllocManaged(address, bytes, flags), address, bytes,
+                  MANAGED);
 }
 
 // The record goes before the driver's call, as another thread may be given the address at once.

@@ -13,14 +13,15 @@ struct stream_calls {
     __typeof__(cuMemFreeAsync) *free;
 };
 
-#define STREAM_CALLS(twin)                                                                    \
-    &(struct stream_calls){cuda()->cuStreamIsCapturing##twin, cuda()->cuStreamGetCtx##twin,   \
+#define STREAM_CALLS(twin)                                                                       \
+    &(struct stream_calls){cuda()->cuStreamIsCapturing##twin, cuda()->cuStreamGetCtx##twin,      \
                            cuda()->cuMemAllocAsync##twin, cuda()->cuMemAllocFromPoolAsync##twin, \
                            cuda()->cuMemFreeAsync##twin}
 
 static CUresult device_of_stream(const struct stream_calls *calls, CUstream stream,
                                  CUdevice *ordinal) {
-    if ((uintptr_t)stream <= (uintptr_t)CU_STREAM_PER_THREAD) return cuda()->cuCtxGetDevice(ordinal);
+    if ((uintptr_t)stream <= (uintptr_t)CU_STREAM_PER_THREAD)
+        return cuda()->cuCtxGetDevice(ordinal);
     CUcontext context, current;
     CUresult result = calls->get_context(stream, &context);
     if (!result) result = cuda()->cuCtxGetCurrent(&current);
@@ -199,7 +200,7 @@ CUresult cuMemPoolDestroy(CUmemoryPool handle) {
 // it. This is also the time to notice what the finished kernels made the driver take.
 static CUresult synchronised(CUresult result) {
     if (!admitted_devices || !keeping_books()) return result;
-    EACH_ADMITTED(device) {
+    EACH_ADMITTED (device) {
         pools_refresh(device);
         overhead_measure_if_due(device);
     }

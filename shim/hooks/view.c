@@ -12,8 +12,8 @@ static struct view narrowed(struct view real, uint64_t limit, uint64_t used) {
 
 // For a card that this process may not have used yet.
 static struct view view_of(const char *uuid, struct view real) {
-    EACH_ADMITTED(device) if (card_index(&member.hold.file->header, uuid) == device->index)
-        device_refresh(device);
+    EACH_ADMITTED (device)
+        if (card_index(&member.hold.file->header, uuid) == device->index) device_refresh(device);
     lock();
     hold_reap(&member.hold);
     const struct header *header = &member.hold.file->header;
@@ -98,6 +98,7 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t handle, nvmlMemory_v2_t *me
     if (result != NVML_SUCCESS) return result;
     struct view view = {memory->total, memory->free};
     if (narrow_for_nvml(handle, &view))
-        *memory = (nvmlMemory_v2_t){memory->version, view.total, 0, view.free, view.total - view.free};
+        *memory =
+            (nvmlMemory_v2_t){memory->version, view.total, 0, view.free, view.total - view.free};
     return NVML_SUCCESS;
 }

@@ -61,7 +61,8 @@ static void add_mapping(struct mapping *mapping) {
 }
 
 // Exported descriptors. We can't see close(), and the number may be reused for another of the
-// driver's files. So each is marked by setting its I/O signal to SIGIO, which is the default anyway.
+// driver's files. So each is marked by setting its I/O signal to SIGIO, which is the default
+// anyway.
 
 static bool is_marked(int fd) { return fcntl(fd, F_GETSIG) == SIGIO; }
 
@@ -106,7 +107,8 @@ static void end_run(struct backing *backing) {
 CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t bytes,
                      const CUmemAllocationProp *properties, unsigned long long flags) {
     int place = properties ? place_of(&properties->location) : ON_HOST;
-    if (place == ON_HOST || unlimited()) return cuda()->cuMemCreate(handle, bytes, properties, flags);
+    if (place == ON_HOST || unlimited())
+        return cuda()->cuMemCreate(handle, bytes, properties, flags);
 
     struct claim claim = {.call = "cuMemCreate", .requested = bytes};
     CUresult result = claim_open(&claim, place);
@@ -186,7 +188,7 @@ static struct mapping *take_range(uint64_t start, uint64_t end) {
     for (struct mapping *next; start < end && (next = take_mapping(start, taken)); taken = next)
         start += next->bytes;
     if (start >= end) return taken;
-    EACH_RECORD(place, mappings)
+    EACH_RECORD (place, mappings)
         while (place->key > start && place->key < end) taken = take_mapping(place->key, taken);
     return taken;
 }
@@ -222,7 +224,7 @@ CUresult cuMemUnmap(CUdeviceptr address, size_t bytes) {
 static struct backing *backing_at(uint64_t address) {
     struct record *start = table_find(&mappings, address);
     if (start) return ((struct mapping *)start->object)->backing;
-    EACH_RECORD(place, mappings) {
+    EACH_RECORD (place, mappings) {
         struct mapping *mapping = place->object;
         if (place->key && address - place->key < mapping->bytes) return mapping->backing;
     }

@@ -22,7 +22,8 @@ struct survey {
 static uint64_t cancel_bid(int fd, int card, uint64_t bid) {
     struct header *header = mmap(NULL, sizeof *header, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     if (header == MAP_FAILED) return bid;
-    while (bid > PROMISED && !atomic_compare_exchange_weak(&header->cards[card].promise, &bid, 0)) {}
+    while (bid > PROMISED && !atomic_compare_exchange_weak(&header->cards[card].promise, &bid, 0)) {
+    }
     munmap(header, sizeof *header);
     return bid > PROMISED ? UNPROMISED : bid;
 }

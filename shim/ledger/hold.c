@@ -145,8 +145,8 @@ static int lock_free_slot(struct hold *hold, int fd) {
     unsigned used = slot_count(&hold->file->header), samples = (unsigned)least_of(used, SAMPLES);
     unsigned start = used > SAMPLES ? (unsigned)(nanoseconds(CLOCK_MONOTONIC) % used) : 0;
     for (unsigned i = 0; i < samples + MAX_MEMBERS; i++) {
-        unsigned index = i < samples ? (start + i * used / samples) % used
-                                     : (used + i - samples) % MAX_MEMBERS;
+        unsigned index =
+            i < samples ? (start + i * used / samples) % used : (used + i - samples) % MAX_MEMBERS;
         if (file_lock(fd, TAKEN_LOCKS + index, 1)) return (int)index;
         if (errno == EAGAIN || errno == EACCES) continue;
         fail("cannot lock the ledger file %s: %m; set RAYQUOTA_DIR to a local folder", hold->path);

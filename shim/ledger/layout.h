@@ -41,9 +41,9 @@ struct slot {
     struct share shares[MAX_CARDS];
 };
 
-#define REFUSAL_CAUSES(X) \
-    X(QUOTA, "quota")     /* it did not fit in the limit */ \
-    X(CARD, "card")       /* it fitted, but the driver refused */ \
+#define REFUSAL_CAUSES(X)                                             \
+    X(QUOTA, "quota")     /* it did not fit in the limit */           \
+    X(CARD, "card")       /* it fitted, but the driver refused */     \
     X(PROMISE, "promise") /* other quotas hold the card's promises */ \
     X(FOREIGN, "foreign") /* the quota has nothing on that card */
 

@@ -27,8 +27,8 @@ struct hold {
     struct quota_file *file;
     struct slot *slot;
     uint32_t token;
-    void *anchor;        // the mapping that keeps our slot's kernel locks
-    _Atomic int probe;   // a descriptor for asking who else is alive, or -1
+    void *anchor;       // the mapping that keeps our slot's kernel locks
+    _Atomic int probe;  // a descriptor for asking who else is alive, or -1
     dev_t device;
     ino_t inode;
     char path[PATH_MAX];
@@ -53,9 +53,7 @@ static inline void hold_lock(struct hold *hold) {
         hold_wait(hold);
 }
 
-static inline void hold_unlock(struct hold *hold) {
-    store(hold->file->header.lock, 0);
-}
+static inline void hold_unlock(struct hold *hold) { store(hold->file->header.lock, 0); }
 
 // admission.c: promises across all the quotas of a folder.
 enum admission { ADMITTED, NO_ROOM, UNREADABLE };

@@ -106,8 +106,8 @@ static void write_members(FILE *out, int fd, struct quota_file *file) {
     unsigned count = slot_count(&file->header);
     bool live[MAX_MEMBERS], empty = true;
     for (unsigned i = 0; i < count; i++) live[i] = file_locked(fd, LIVE_LOCKS + i, 1);
-    ssize_t got = pread(fd, file->slots, count * sizeof *file->slots,
-                        offsetof(struct quota_file, slots));
+    ssize_t got =
+        pread(fd, file->slots, count * sizeof *file->slots, offsetof(struct quota_file, slots));
     count = got < 0 ? 0 : (unsigned)((size_t)got / sizeof *file->slots);
 
     fputs("\"members\":[", out);
