@@ -27,6 +27,7 @@ _CPUS = 16
 _NODE_SETTINGS = {
     "RAY_enable_worker_prestart": "0",  # Or Ray starts a worker for each pretended CPU.
     "RAY_worker_niceness": "0",  # Or anything else on a busy machine starves the workers.
+    "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": "120",
 }
 
 
