@@ -15,6 +15,7 @@ $(VENV)/.installed: pyproject.toml
 
 build: $(VENV)/.installed
 	cmake --build build/editable
+	python -m compileall -q rayquota
 
 demo: build
 	python examples/demo.py
