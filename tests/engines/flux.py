@@ -46,12 +46,12 @@ def write(folder):
         shift_factor=0.1,
     )
     parts = {
-        "scheduler": ("engines.flux", Scheduler()),
+        "scheduler": ("engines.models", Scheduler()),
         "text_encoder": ("transformers", transformers.CLIPTextModel(clip)),
         "text_encoder_2": ("transformers", transformers.T5EncoderModel(t5)),
         "vae": ("diffusers", vae),
     }
-    index = {"_class_name": "FluxPipeline", "transformer": ["engines.flux", "Transformer"]}
+    index = {"_class_name": "FluxPipeline", "transformer": ["engines.models", "Transformer"]}
     (folder / "transformer").mkdir(parents=True, exist_ok=True)
     for name, (library, part) in parts.items():
         part.save_pretrained(folder / name)

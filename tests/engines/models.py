@@ -1,7 +1,6 @@
 """Models small enough to write on the spot."""
 
 import json
-import os
 from importlib import import_module
 
 WORDS = ["<unk>", "<pad>", "</s>", "a", "the", "of", "is"]
@@ -58,7 +57,12 @@ def write_llama(folder):
     return folder
 
 
-def import_flux_in_ranks():
-    """A Ray setup hook."""
-    if "RANK" in os.environ:
-        import_module("engines.flux")
+def allow_flux():
+    """diffusers loads components only from modules already imported, as calling this ensures."""
+
+
+def __getattr__(name):
+    """The FLUX folder's components. Importing diffusers starts CUDA, too early in a setup hook."""
+    if name.startswith("_"):
+        raise AttributeError(name)
+    return getattr(import_module("engines.flux"), name)

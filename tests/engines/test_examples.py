@@ -69,10 +69,9 @@ def test_two_tensor_parallel_models_share_two_cards(llama, monkeypatch, report):
 @pytest.fixture
 def deploy():
     """Serves an example's application, and returns a function that posts JSON to it."""
-    # A model folder from `engines.flux` names classes that each rank must have imported.
     job = {
         "env_vars": {"PYTHONPATH": f"{os.environ['PYTHONPATH']}:{ROOT}"},
-        "worker_process_setup_hook": "engines.models.import_flux_in_ranks",
+        "worker_process_setup_hook": "engines.models.allow_flux",
     }
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

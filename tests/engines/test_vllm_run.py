@@ -1,6 +1,7 @@
 """Unmodified vLLM under `rayquota run`."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -118,8 +119,9 @@ def test_case_b_without_quotas_their_caches_depend_on_each_other(simulate, llama
         try:
             together.append(gib(engine.receive()[0]))
         except RuntimeError:
-            assert "Error in memory profiling" in engine.stderr
-            together.append("failed")
+            reason = re.search("Error in memory profiling|No available memory", engine.stderr)
+            assert reason, engine.stderr
+            together.append(reason[0])
     report(alone=gib(alone), together=together, seconds_alone=seconds_alone)
     assert together != [gib(alone)] * 3
 

@@ -11,6 +11,7 @@ import time
 import pytest
 import ray
 from engines.books import assert_a_rank_fills_each_card, named, ranks_of
+from engines.models import allow_flux
 from harness import ROOT, GiB, MiB, eventually
 
 import rayquota
@@ -63,8 +64,7 @@ def simulator():
 
 def launch(flux):
     def load(model):
-        import engines.flux  # noqa: F401  The model folder names its classes.
-
+        allow_flux()
         return xdit.load_in_bfloat16(model)
 
     options = {"ulysses_degree": 2, "attention_backend": "sdpa_flash", **SMALL}

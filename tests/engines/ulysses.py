@@ -9,16 +9,17 @@ import socket
 import sys
 
 import ray
+from engines.models import allow_flux
 
 import rayquota
 
 
 def one_rank(model, **variables):
     os.environ.update(variables)
-    import engines.flux  # noqa: F401  The model folder names its classes.
     import torch
     from xfuser import xFuserArgs, xFuserFluxPipeline
 
+    allow_flux()
     arguments = xFuserArgs(model=model, ulysses_degree=2, attention_backend="sdpa_flash")
     config, _ = arguments.create_config()
     pipeline = xFuserFluxPipeline.from_pretrained(model, config, torch_dtype=torch.bfloat16)
