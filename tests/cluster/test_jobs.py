@@ -205,6 +205,13 @@ def test_status_covers_every_node(cluster, init):
     assert "seen" in [quota["name"] for quota in nodes[1]["quotas"]]
 
 
+def test_the_doctor_examines_every_node(cluster):
+    said = python("-m", "rayquota", "doctor", "--address", cluster.address).stdout
+    assert all(uuid in said for uuid in cluster.nodes[1].simulator.uuids)
+    assert said.count("ok   ledger") == 2
+    assert "Quotas are enforced on 2 cards" in said
+
+
 def test_an_address_with_no_cluster_is_refused(cluster):
     from rayquota.cluster.nodes import connect
 
