@@ -21,7 +21,7 @@ demo: build
 	python examples/demo.py
 
 test: build
-	pytest
+	pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 lint: build
 	ruff check .
