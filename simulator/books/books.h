@@ -14,10 +14,17 @@ enum { MAX_CARDS = 32, MAX_HOLDERS = 4096, NO_HOLDER = -1 };
 enum { COMPUTE_MAJOR = 8, COMPUTE_MINOR = 0 }; /* every card is shaped like an A100 */
 enum pid_view { PIDS_LOCAL, PIDS_HOST, PIDS_MIXED };
 
-#define SETTINGS(X)                                                                         \
-    X(context_cost)                                                                         \
-    X(reserve) X(page_size) X(pool_step) X(nvml_pids) X(alloc_delay_ns) X(context_delay_ns) \
-        X(driver_version) X(mig) X(integrated)
+#define SETTINGS(X)     \
+    X(context_cost)     \
+    X(reserve)          \
+    X(page_size)        \
+    X(pool_step)        \
+    X(nvml_pids)        \
+    X(alloc_delay_ns)   \
+    X(context_delay_ns) \
+    X(driver_version)   \
+    X(mig)              \
+    X(integrated)
 
 struct card {
     uint64_t capacity;

@@ -21,12 +21,10 @@ struct heuristic {
 };
 
 #define BLANK_OBJECT(create, destroy, size)                          \
-    EXPORT int create(void **object)                                 \
-    {                                                                \
+    EXPORT int create(void **object) {                               \
         return (*object = calloc(1, size)) ? SUCCESS : ALLOC_FAILED; \
     }                                                                \
-    EXPORT int destroy(void *object)                                 \
-    {                                                                \
+    EXPORT int destroy(void *object) {                               \
         free(object);                                                \
         return SUCCESS;                                              \
     }
@@ -37,8 +35,7 @@ BLANK_OBJECT(cublasLtMatmulDescCreate, cublasLtMatmulDescDestroy, DESCRIPTOR_SIZ
 BLANK_OBJECT(cublasLtMatmulPreferenceCreate, cublasLtMatmulPreferenceDestroy, DESCRIPTOR_SIZE)
 BLANK_OBJECT(cublasLtMatrixLayoutCreate, cublasLtMatrixLayoutDestroy, DESCRIPTOR_SIZE)
 
-static int default_mode(int *mode)
-{
+static int default_mode(int *mode) {
     *mode = 0;
     return SUCCESS;
 }
@@ -48,8 +45,7 @@ EXPORT int cublasGetPointerMode_v2(void *handle, int *mode) { return default_mod
 
 EXPORT int cublasLtMatmulAlgoGetHeuristic(void *handle, void *operation, void *a, void *b, void *c,
                                           void *d, void *preference, int wanted,
-                                          struct heuristic *results, int *found)
-{
+                                          struct heuristic *results, int *found) {
     results[0] = (struct heuristic){.waves = 1};
     *found = 1;
     return SUCCESS;

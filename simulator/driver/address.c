@@ -21,14 +21,12 @@ static struct table blocks;                                    /* by address; no
 
 static int log2_floor(size_t size) { return 63 - __builtin_clzll(size); }
 
-static void add_arena(int span_bits)
-{
+static void add_arena(int span_bits) {
     size_t unit = (size_t)1 << ARENA_BITS, span_size = (size_t)1 << span_bits;
     size_t size = MAX(unit, span_size), count = size / span_size;
     void *memory = mmap(NULL, size + unit, PROT_READ | PROT_WRITE,
                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (memory == MAP_FAILED)
-        return;
+    if (memory == MAP_FAILED) return;
     madvise(memory, size + unit, MADV_NOHUGEPAGE);
     madvise(memory, size + unit, MADV_DONTDUMP);
 
@@ -46,16 +44,12 @@ static void add_arena(int span_bits)
 }
 
 /* A block that covers a new span of at least this size. */
-static struct block *new_span(size_t size)
-{
-    if (size > MAX_BYTES)
-        return NULL;
+static struct block *new_span(size_t size) {
+    if (size > MAX_BYTES) return NULL;
     int bits = log2_floor(MAX(size, machine->page_size) - 1) + 1;
-    if (!unused_spans[bits])
-        add_arena(bits);
+    if (!unused_spans[bits]) add_arena(bits);
     struct span *span = unused_spans[bits];
-    if (!span)
-        return NULL;
+    if (!span) return NULL;
     unused_spans[bits] = span->next_unused;
 
     struct block *block = span->first = allocate(sizeof *block);
@@ -65,23 +59,19 @@ static struct block *new_span(size_t size)
     return block;
 }
 
-static void add_gap(struct block *gap)
-{
+static void add_gap(struct block *gap) {
     int bin = log2_floor(gap->size);
     list_add(&gap->heap->gaps[bin], &gap->siblings);
     gap->heap->filled_bins |= (uint64_t)1 << bin;
 }
 
-static void remove_gap(struct block *gap)
-{
+static void remove_gap(struct block *gap) {
     int bin = log2_floor(gap->size);
     list_remove(&gap->siblings);
-    if (!gap->heap->gaps[bin].first)
-        gap->heap->filled_bins &= ~((uint64_t)1 << bin);
+    if (!gap->heap->gaps[bin].first) gap->heap->filled_bins &= ~((uint64_t)1 << bin);
 }
 
-static struct block *occupy(struct block *block, size_t size, enum use use)
-{
+static struct block *occupy(struct block *block, size_t size, enum use use) {
     if (block->heap && block->size > size) {
         struct block *rest = allocate(sizeof *rest);
         rest->address = block->address + size;
@@ -90,8 +80,7 @@ static struct block *occupy(struct block *block, size_t size, enum use use)
         rest->heap = block->heap;
         rest->before = block;
         rest->after = block->after;
-        if (rest->after)
-            rest->after->before = rest;
+        if (rest->after) rest->after->before = rest;
         block->after = rest;
         add_gap(rest);
     }
@@ -104,47 +93,38 @@ static struct block *occupy(struct block *block, size_t size, enum use use)
 
 struct block *block_alone(size_t size, enum use use) { return heap_grow(NULL, size, size, use); }
 
-struct block *heap_grow(struct heap *heap, size_t span_size, size_t size, enum use use)
-{
+struct block *heap_grow(struct heap *heap, size_t span_size, size_t size, enum use use) {
     struct block *block = new_span(span_size);
-    if (!block)
-        return NULL;
+    if (!block) return NULL;
     block->heap = heap;
     return occupy(block, size, use);
 }
 
-static struct block *find_gap(struct heap *heap, size_t size)
-{
+static struct block *find_gap(struct heap *heap, size_t size) {
     int bin = log2_floor(size), tried = 0;
     for (struct link *link = heap->gaps[bin].first; link && tried++ < GAPS_TRIED; link = link->next)
-        if (ITEM(link, block, siblings)->size >= size)
-            return ITEM(link, block, siblings);
+        if (ITEM(link, block, siblings)->size >= size) return ITEM(link, block, siblings);
     uint64_t larger = heap->filled_bins >> bin >> 1;
     return larger ? ITEM(heap->gaps[bin + 1 + __builtin_ctzll(larger)].first, block, siblings)
                   : NULL;
 }
 
-struct block *heap_take(struct heap *heap, size_t size, enum use use)
-{
+struct block *heap_take(struct heap *heap, size_t size, enum use use) {
     struct block *gap = find_gap(heap, size);
-    if (!gap)
-        return NULL;
+    if (!gap) return NULL;
     remove_gap(gap);
     return occupy(gap, size, use);
 }
 
-static void absorb_next(struct block *block)
-{
+static void absorb_next(struct block *block) {
     struct block *next = block->after;
     block->size += next->size;
     block->after = next->after;
-    if (block->after)
-        block->after->before = block;
+    if (block->after) block->after->before = block;
     free(next);
 }
 
-bool block_delete(struct block *block)
-{
+bool block_delete(struct block *block) {
     table_remove(&blocks, block->address);
     list_remove(&block->siblings);
     block->use = USE_NONE;
@@ -173,16 +153,12 @@ bool block_delete(struct block *block)
 
 struct block *block_at(CUdeviceptr address) { return table_find(&blocks, address); }
 
-struct block *block_around(CUdeviceptr address)
-{
+struct block *block_around(CUdeviceptr address) {
     struct block *block = block_at(address);
-    if (block)
-        return block;
+    if (block) return block;
     struct arena *arena = address >> ADDRESS_BITS ? NULL : arenas[address >> ARENA_BITS];
-    if (!arena)
-        return NULL;
+    if (!arena) return NULL;
     block = arena->spans[(address - arena->base) >> arena->span_bits].first;
-    while (block && address >= block->address + block->size)
-        block = block->after;
+    while (block && address >= block->address + block->size) block = block->after;
     return block && block->use != USE_NONE ? block : NULL;
 }

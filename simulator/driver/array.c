@@ -27,73 +27,58 @@ struct binding {
     REQUIRE(name, CUDA_ERROR_INVALID_HANDLE)
 
 /* 0 for the formats that aren't modelled: block-compressed and video. */
-static size_t element_size(const CUDA_ARRAY3D_DESCRIPTOR *shape)
-{
+static size_t element_size(const CUDA_ARRAY3D_DESCRIPTOR *shape) {
     switch (shape->Format) {
     case CU_AD_FORMAT_UNSIGNED_INT8:
     case CU_AD_FORMAT_SIGNED_INT8:
     case CU_AD_FORMAT_UNORM_INT8X1 ... CU_AD_FORMAT_UNORM_INT8X4:
-    case CU_AD_FORMAT_SNORM_INT8X1 ... CU_AD_FORMAT_SNORM_INT8X4:
-        return shape->NumChannels;
+    case CU_AD_FORMAT_SNORM_INT8X1 ... CU_AD_FORMAT_SNORM_INT8X4: return shape->NumChannels;
     case CU_AD_FORMAT_UNSIGNED_INT16:
     case CU_AD_FORMAT_SIGNED_INT16:
     case CU_AD_FORMAT_HALF:
     case CU_AD_FORMAT_UNORM_INT16X1 ... CU_AD_FORMAT_UNORM_INT16X4:
-    case CU_AD_FORMAT_SNORM_INT16X1 ... CU_AD_FORMAT_SNORM_INT16X4:
-        return shape->NumChannels * 2;
+    case CU_AD_FORMAT_SNORM_INT16X1 ... CU_AD_FORMAT_SNORM_INT16X4: return shape->NumChannels * 2;
     case CU_AD_FORMAT_UNSIGNED_INT32:
     case CU_AD_FORMAT_SIGNED_INT32:
-    case CU_AD_FORMAT_FLOAT:
-        return shape->NumChannels * 4;
-    default:
-        return 0;
+    case CU_AD_FORMAT_FLOAT: return shape->NumChannels * 4;
+    default: return 0;
     }
 }
 
-static bool depth_counts_layers(const CUDA_ARRAY3D_DESCRIPTOR *shape)
-{
+static bool depth_counts_layers(const CUDA_ARRAY3D_DESCRIPTOR *shape) {
     return shape->Flags & (CUDA_ARRAY3D_LAYERED | CUDA_ARRAY3D_CUBEMAP);
 }
 
 static size_t halve(size_t extent, unsigned times) { return extent ? MAX(extent >> times, 1) : 0; }
 
-static CUDA_ARRAY3D_DESCRIPTOR level_shape(CUDA_ARRAY3D_DESCRIPTOR shape, unsigned level)
-{
+static CUDA_ARRAY3D_DESCRIPTOR level_shape(CUDA_ARRAY3D_DESCRIPTOR shape, unsigned level) {
     shape.Width = halve(shape.Width, level);
     shape.Height = halve(shape.Height, level);
-    if (!depth_counts_layers(&shape))
-        shape.Depth = halve(shape.Depth, level);
+    if (!depth_counts_layers(&shape)) shape.Depth = halve(shape.Depth, level);
     return shape;
 }
 
-static size_t bytes_of(CUDA_ARRAY3D_DESCRIPTOR shape)
-{
+static size_t bytes_of(CUDA_ARRAY3D_DESCRIPTOR shape) {
     return round_up(shape.Width * element_size(&shape), ALIGNMENT) * MAX(shape.Height, 1) *
            MAX(shape.Depth, 1);
 }
 
-static void unbind(struct binding *binding)
-{
+static void unbind(struct binding *binding) {
     physical_unmap(binding->physical);
     list_remove(&binding->siblings);
     free(binding);
 }
 
-static void release_array(void *itself)
-{
+static void release_array(void *itself) {
     struct array *array = itself;
-    EACH_LINK (link, &array->bindings)
-        unbind(ITEM(link, binding, siblings));
+    EACH_LINK (link, &array->bindings) unbind(ITEM(link, binding, siblings));
     for (unsigned level = 0; level < array->level_count; level++)
-        if (array->levels[level])
-            object_delete(array->levels[level]);
-    if (!(array->shape.Flags & UNBACKED))
-        device_give(array->device, array->size);
+        if (array->levels[level]) object_delete(array->levels[level]);
+    if (!(array->shape.Flags & UNBACKED)) device_give(array->device, array->size);
 }
 
 static CUresult create(void *handle, enum kind kind, const CUDA_ARRAY3D_DESCRIPTOR *shape,
-                       unsigned levels)
-{
+                       unsigned levels) {
     delay_allocation();
     ENTER();
     CURRENT_CONTEXT(context);
@@ -111,8 +96,7 @@ static CUresult create(void *handle, enum kind kind, const CUDA_ARRAY3D_DESCRIPT
     for (; count < levels && longest >> count; count++)
         size += bytes_of(level_shape(*shape, count));
     size = round_up(size, TILE);
-    if (!(shape->Flags & UNBACKED))
-        TRY(device_take(context->device, size));
+    if (!(shape->Flags & UNBACKED)) TRY(device_take(context->device, size));
 
     struct array *array = object_new(kind, sizeof *array);
     array->device = context->device;
@@ -124,13 +108,11 @@ static CUresult create(void *handle, enum kind kind, const CUDA_ARRAY3D_DESCRIPT
     return CUDA_SUCCESS;
 }
 
-CUresult cuArray3DCreate_v2(CUarray *handle, const CUDA_ARRAY3D_DESCRIPTOR *shape)
-{
+CUresult cuArray3DCreate_v2(CUarray *handle, const CUDA_ARRAY3D_DESCRIPTOR *shape) {
     return create(handle, KIND_array, shape, 1);
 }
 
-CUresult cuArrayCreate_v2(CUarray *handle, const CUDA_ARRAY_DESCRIPTOR *shape)
-{
+CUresult cuArrayCreate_v2(CUarray *handle, const CUDA_ARRAY_DESCRIPTOR *shape) {
     VALID(shape);
     return cuArray3DCreate_v2(handle,
                               &(CUDA_ARRAY3D_DESCRIPTOR){.Width = shape->Width,
@@ -140,13 +122,11 @@ CUresult cuArrayCreate_v2(CUarray *handle, const CUDA_ARRAY_DESCRIPTOR *shape)
 }
 
 CUresult cuMipmappedArrayCreate(CUmipmappedArray *handle, const CUDA_ARRAY3D_DESCRIPTOR *shape,
-                                unsigned levels)
-{
+                                unsigned levels) {
     return create(handle, KIND_mipmap, shape, levels);
 }
 
-static CUresult destroy(void *handle, enum kind kind)
-{
+static CUresult destroy(void *handle, enum kind kind) {
     ENTER();
     ARRAY(array, handle, kind);
     VALID(!array->is_level);
@@ -157,8 +137,7 @@ static CUresult destroy(void *handle, enum kind kind)
 CUresult cuArrayDestroy(CUarray handle) { return destroy(handle, KIND_array); }
 CUresult cuMipmappedArrayDestroy(CUmipmappedArray handle) { return destroy(handle, KIND_mipmap); }
 
-CUresult cuMipmappedArrayGetLevel(CUarray *handle, CUmipmappedArray mipmap_handle, unsigned level)
-{
+CUresult cuMipmappedArrayGetLevel(CUarray *handle, CUmipmappedArray mipmap_handle, unsigned level) {
     ENTER();
     ARRAY(mipmap, mipmap_handle, KIND_mipmap);
     VALID(handle && level < mipmap->level_count);
@@ -171,16 +150,14 @@ CUresult cuMipmappedArrayGetLevel(CUarray *handle, CUmipmappedArray mipmap_handl
     ANSWER(handle, (CUarray)mipmap->levels[level]);
 }
 
-CUresult cuArray3DGetDescriptor_v2(CUDA_ARRAY3D_DESCRIPTOR *shape, CUarray handle)
-{
+CUresult cuArray3DGetDescriptor_v2(CUDA_ARRAY3D_DESCRIPTOR *shape, CUarray handle) {
     ENTER();
     ARRAY(array, handle, KIND_array);
     VALID(shape);
     ANSWER(shape, array->shape);
 }
 
-CUresult cuArrayGetDescriptor_v2(CUDA_ARRAY_DESCRIPTOR *flat, CUarray handle)
-{
+CUresult cuArrayGetDescriptor_v2(CUDA_ARRAY_DESCRIPTOR *flat, CUarray handle) {
     CUDA_ARRAY3D_DESCRIPTOR shape;
     TRY(cuArray3DGetDescriptor_v2(&shape, handle));
     VALID(flat && !shape.Depth);
@@ -189,8 +166,7 @@ CUresult cuArrayGetDescriptor_v2(CUDA_ARRAY_DESCRIPTOR *flat, CUarray handle)
 }
 
 static CUresult get_requirements(CUDA_ARRAY_MEMORY_REQUIREMENTS *needs, void *handle,
-                                 enum kind kind, CUdevice ordinal)
-{
+                                 enum kind kind, CUdevice ordinal) {
     ENTER();
     ARRAY(array, handle, kind);
     DEVICE(device, ordinal);
@@ -199,14 +175,12 @@ static CUresult get_requirements(CUDA_ARRAY_MEMORY_REQUIREMENTS *needs, void *ha
 }
 
 CUresult cuArrayGetMemoryRequirements(CUDA_ARRAY_MEMORY_REQUIREMENTS *needs, CUarray array,
-                                      CUdevice ordinal)
-{
+                                      CUdevice ordinal) {
     return get_requirements(needs, array, KIND_array, ordinal);
 }
 
 CUresult cuMipmappedArrayGetMemoryRequirements(CUDA_ARRAY_MEMORY_REQUIREMENTS *needs,
-                                               CUmipmappedArray mipmap, CUdevice ordinal)
-{
+                                               CUmipmappedArray mipmap, CUdevice ordinal) {
     return get_requirements(needs, mipmap, KIND_mipmap, ordinal);
 }
 
@@ -215,12 +189,10 @@ CUresult cuMipmappedArrayGetMemoryRequirements(CUDA_ARRAY_MEMORY_REQUIREMENTS *n
 #define SPANS(outer, inner, start, length) \
     (outer.start <= inner.start && inner.start + inner.length <= outer.start + outer.length)
 
-static bool covers(const CUarrayMapInfo *outer, const CUarrayMapInfo *inner)
-{
+static bool covers(const CUarrayMapInfo *outer, const CUarrayMapInfo *inner) {
     __auto_type a = outer->subresource;
     __auto_type b = inner->subresource;
-    if (outer->subresourceType != inner->subresourceType)
-        return false;
+    if (outer->subresourceType != inner->subresourceType) return false;
     if (outer->subresourceType == CU_ARRAY_SPARSE_SUBRESOURCE_TYPE_MIPTAIL)
         return a.miptail.layer == b.miptail.layer && SPANS(a.miptail, b.miptail, offset, size);
     return a.sparseLevel.level == b.sparseLevel.level &&
@@ -230,8 +202,7 @@ static bool covers(const CUarrayMapInfo *outer, const CUarrayMapInfo *inner)
            SPANS(a.sparseLevel, b.sparseLevel, offsetZ, extentDepth);
 }
 
-static CUresult map_part(const CUarrayMapInfo *part)
-{
+static CUresult map_part(const CUarrayMapInfo *part) {
     bool mipmapped = part->resourceType == CU_RESOURCE_TYPE_MIPMAPPED_ARRAY;
     ARRAY(array, part->resource.array, mipmapped ? KIND_mipmap : KIND_array);
     VALID(array->shape.Flags & UNBACKED && !array->is_level);
@@ -251,18 +222,15 @@ static CUresult map_part(const CUarrayMapInfo *part)
     EACH_LINK (link, &array->bindings)
         if (whole || covers(part, &ITEM(link, binding, siblings)->part))
             unbind(ITEM(link, binding, siblings));
-    if (binding)
-        list_add(&array->bindings, &binding->siblings);
+    if (binding) list_add(&array->bindings, &binding->siblings);
     return CUDA_SUCCESS;
 }
 
-CUresult cuMemMapArrayAsync(CUarrayMapInfo *parts, unsigned count, CUstream handle)
-{
+CUresult cuMemMapArrayAsync(CUarrayMapInfo *parts, unsigned count, CUstream handle) {
     ENTER();
     USABLE_STREAM(stream, handle);
     REQUIRE(!stream->capture, capture_refuse(stream->capture));
     VALID(parts || !count);
-    for (unsigned i = 0; i < count; i++)
-        TRY(map_part(&parts[i]));
+    for (unsigned i = 0; i < count; i++) TRY(map_part(&parts[i]));
     return CUDA_SUCCESS;
 }

@@ -22,21 +22,16 @@ struct list {
     for (struct link *name = (list)->first, *name##_next; name && (name##_next = name->next, 1); \
          name = name##_next)
 
-static inline void list_add(struct list *list, struct link *link)
-{
+static inline void list_add(struct list *list, struct link *link) {
     *link = (struct link){list->first, &list->first};
-    if (link->next)
-        link->next->place = &link->next;
+    if (link->next) link->next->place = &link->next;
     list->first = link;
 }
 
 /* Does nothing to a link that is in no list. */
-static inline void list_remove(struct link *link)
-{
-    if (link->place)
-        *link->place = link->next;
-    if (link->next)
-        link->next->place = link->place;
+static inline void list_remove(struct link *link) {
+    if (link->place) *link->place = link->next;
+    if (link->next) link->next->place = link->place;
     *link = (struct link){0};
 }
 

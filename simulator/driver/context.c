@@ -11,8 +11,7 @@ static _Thread_local struct {
     int depth;
 } thread;
 
-static CUresult push(struct context *context)
-{
+static CUresult push(struct context *context) {
     REQUIRE(thread.depth < STACK_DEPTH, CUDA_ERROR_NOT_SUPPORTED);
     thread.below[thread.depth++] = thread.current;
     ANSWER(&thread.current, context);
@@ -20,15 +19,13 @@ static CUresult push(struct context *context)
 
 static void pop(void) { thread.current = thread.depth ? thread.below[--thread.depth] : NULL; }
 
-CUresult context_find(CUcontext handle, struct context **context)
-{
+CUresult context_find(CUcontext handle, struct context **context) {
     *context = handle ? object_find((uintptr_t)handle, KIND_context) : thread.current;
     REQUIRE(*context, CUDA_ERROR_INVALID_CONTEXT);
     return (*context)->active ? CUDA_SUCCESS : CUDA_ERROR_CONTEXT_IS_DESTROYED;
 }
 
-struct context *context_new(struct device *device, unsigned flags)
-{
+struct context *context_new(struct device *device, unsigned flags) {
     struct context *context = NEW(context);
     context->device = device;
     context->flags = flags;
@@ -37,23 +34,19 @@ struct context *context_new(struct device *device, unsigned flags)
     return context;
 }
 
-void context_own(struct context *context, void *itself, void (*release)(void *))
-{
+void context_own(struct context *context, void *itself, void (*release)(void *)) {
     struct object *object = itself;
     object->release = release;
     list_add(&context->objects, &object->siblings);
 }
 
-void context_delete_objects(struct context *context)
-{
-    while (context->objects.first)
-        object_delete(ITEM(context->objects.first, object, siblings));
+void context_delete_objects(struct context *context) {
+    while (context->objects.first) object_delete(ITEM(context->objects.first, object, siblings));
     context->legacy_stream = NULL;
     pools_see_context(context);
 }
 
-static CUresult activate(struct context *context)
-{
+static CUresult activate(struct context *context) {
     TRY(device_take(context->device, machine->context_cost));
     device_count_context(context->device, +1);
     context->limits[CU_LIMIT_STACK_SIZE] = DEFAULT_STACK_SIZE;
@@ -64,13 +57,10 @@ static CUresult activate(struct context *context)
 }
 
 /* VMM, pool and graph memory belong to no context, so they survive. */
-static void deactivate(struct context *context)
-{
-    if (!context->active)
-        return;
+static void deactivate(struct context *context) {
+    if (!context->active) return;
     context_delete_objects(context);
-    while (context->blocks.first)
-        linear_free(ITEM(context->blocks.first, block, siblings));
+    while (context->blocks.first) linear_free(ITEM(context->blocks.first, block, siblings));
     device_give(context->device, machine->context_cost + context->local_memory);
     device_count_context(context->device, -1);
     context->local_memory = context->peers = 0;
@@ -79,31 +69,25 @@ static void deactivate(struct context *context)
 
 /* The primary context */
 
-static struct context *primary(struct device *device)
-{
+static struct context *primary(struct device *device) {
     return device->primary ? device->primary : (device->primary = context_new(device, 0));
 }
 
-CUresult context_retain_primary(struct device *device)
-{
+CUresult context_retain_primary(struct device *device) {
     struct context *context = primary(device);
-    if (!context->active)
-        TRY(activate(context));
+    if (!context->active) TRY(activate(context));
     context->references++;
     return CUDA_SUCCESS;
 }
 
-CUresult context_release_primary(struct device *device)
-{
+CUresult context_release_primary(struct device *device) {
     struct context *context = primary(device);
     REQUIRE(context->references > 0, CUDA_ERROR_INVALID_CONTEXT);
-    if (--context->references == 0)
-        deactivate(context);
+    if (--context->references == 0) deactivate(context);
     return CUDA_SUCCESS;
 }
 
-CUresult cuDevicePrimaryCtxGetState(CUdevice ordinal, unsigned *flags, int *active)
-{
+CUresult cuDevicePrimaryCtxGetState(CUdevice ordinal, unsigned *flags, int *active) {
     ENTER();
     DEVICE(device, ordinal);
     VALID(flags && active);
@@ -111,13 +95,11 @@ CUresult cuDevicePrimaryCtxGetState(CUdevice ordinal, unsigned *flags, int *acti
     ANSWER(active, primary(device)->active);
 }
 
-CUresult cuDevicePrimaryCtxRetain(CUcontext *handle, CUdevice ordinal)
-{
+CUresult cuDevicePrimaryCtxRetain(CUcontext *handle, CUdevice ordinal) {
     unsigned flags;
     int active;
     TRY(cuDevicePrimaryCtxGetState(ordinal, &flags, &active));
-    if (!active)
-        delay_context();
+    if (!active) delay_context();
     ENTER();
     DEVICE(device, ordinal);
     VALID(handle);
@@ -125,45 +107,39 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *handle, CUdevice ordinal)
     ANSWER(handle, (CUcontext)device->primary);
 }
 
-CUresult cuDevicePrimaryCtxRelease_v2(CUdevice ordinal)
-{
+CUresult cuDevicePrimaryCtxRelease_v2(CUdevice ordinal) {
     ENTER();
     DEVICE(device, ordinal);
     return context_release_primary(device);
 }
 
-CUresult cuDevicePrimaryCtxReset_v2(CUdevice ordinal)
-{
+CUresult cuDevicePrimaryCtxReset_v2(CUdevice ordinal) {
     ENTER();
     DEVICE(device, ordinal);
     deactivate(primary(device));
     return CUDA_SUCCESS;
 }
 
-CUresult cuDevicePrimaryCtxSetFlags_v2(CUdevice ordinal, unsigned flags)
-{
+CUresult cuDevicePrimaryCtxSetFlags_v2(CUdevice ordinal, unsigned flags) {
     ENTER();
     DEVICE(device, ordinal);
     VALID(!(flags & ~CU_CTX_FLAGS_MASK));
     ANSWER(&primary(device)->flags, flags);
 }
 
-CUresult cuDevicePrimaryCtxRelease(CUdevice ordinal)
-{
+CUresult cuDevicePrimaryCtxRelease(CUdevice ordinal) {
     return cuDevicePrimaryCtxRelease_v2(ordinal);
 }
 CUresult cuDevicePrimaryCtxReset(CUdevice ordinal) { return cuDevicePrimaryCtxReset_v2(ordinal); }
 
-CUresult cuDevicePrimaryCtxSetFlags(CUdevice ordinal, unsigned flags)
-{
+CUresult cuDevicePrimaryCtxSetFlags(CUdevice ordinal, unsigned flags) {
     return cuDevicePrimaryCtxSetFlags_v2(ordinal, flags);
 }
 
 /* Created contexts */
 
 CUresult cuCtxCreate_v3(CUcontext *handle, CUexecAffinityParam *affinity, int count, unsigned flags,
-                        CUdevice ordinal)
-{
+                        CUdevice ordinal) {
     delay_context();
     ENTER();
     DEVICE(device, ordinal);
@@ -181,37 +157,31 @@ CUresult cuCtxCreate_v3(CUcontext *handle, CUexecAffinityParam *affinity, int co
 }
 
 CUresult cuCtxCreate_v4(CUcontext *handle, CUctxCreateParams *params, unsigned flags,
-                        CUdevice ordinal)
-{
+                        CUdevice ordinal) {
     REQUIRE(!params || !params->cigParams, CUDA_ERROR_NOT_SUPPORTED);
     return cuCtxCreate_v3(handle, params ? params->execAffinityParams : NULL,
                           params ? params->numExecAffinityParams : 0, flags, ordinal);
 }
 
-CUresult cuCtxCreate_v2(CUcontext *handle, unsigned flags, CUdevice ordinal)
-{
+CUresult cuCtxCreate_v2(CUcontext *handle, unsigned flags, CUdevice ordinal) {
     return cuCtxCreate_v3(handle, NULL, 0, flags, ordinal);
 }
 
-CUresult cuCtxCreate(CUcontext *handle, unsigned flags, CUdevice ordinal)
-{
+CUresult cuCtxCreate(CUcontext *handle, unsigned flags, CUdevice ordinal) {
     return cuCtxCreate_v2(handle, flags, ordinal);
 }
 
-static CUresult destroy(CUcontext handle, bool only_if_last)
-{
+static CUresult destroy(CUcontext handle, bool only_if_last) {
     ENTER();
     VALID(handle);
     CONTEXT(context, handle);
     REQUIRE(context != context->device->primary && !context->primary, CUDA_ERROR_INVALID_CONTEXT);
     if (only_if_last) {
         REQUIRE(context == thread.current, CUDA_ERROR_INVALID_CONTEXT);
-        if (--context->references > 0)
-            return CUDA_SUCCESS;
+        if (--context->references > 0) return CUDA_SUCCESS;
     }
     deactivate(context);
-    if (context == thread.current)
-        pop();
+    if (context == thread.current) pop();
     return CUDA_SUCCESS;
 }
 
@@ -219,8 +189,7 @@ CUresult cuCtxDestroy_v2(CUcontext handle) { return destroy(handle, false); }
 CUresult cuCtxDestroy(CUcontext handle) { return destroy(handle, false); }
 CUresult cuCtxDetach(CUcontext handle) { return destroy(handle, true); }
 
-CUresult cuCtxAttach(CUcontext *handle, unsigned flags)
-{
+CUresult cuCtxAttach(CUcontext *handle, unsigned flags) {
     ENTER();
     CURRENT_CONTEXT(context);
     VALID(handle && flags == 0);
@@ -230,15 +199,13 @@ CUresult cuCtxAttach(CUcontext *handle, unsigned flags)
 
 /* The thread's current context */
 
-CUresult cuCtxGetCurrent(CUcontext *handle)
-{
+CUresult cuCtxGetCurrent(CUcontext *handle) {
     READY();
     VALID(handle);
     ANSWER(handle, (CUcontext)thread.current);
 }
 
-CUresult cuCtxSetCurrent(CUcontext handle)
-{
+CUresult cuCtxSetCurrent(CUcontext handle) {
     ENTER();
     if (!handle) {
         pop();
@@ -248,19 +215,16 @@ CUresult cuCtxSetCurrent(CUcontext handle)
     ANSWER(&thread.current, context);
 }
 
-CUresult cuCtxPushCurrent_v2(CUcontext handle)
-{
+CUresult cuCtxPushCurrent_v2(CUcontext handle) {
     ENTER();
     OBJECT(context, context, handle, CUDA_ERROR_INVALID_CONTEXT);
     return push(context);
 }
 
-CUresult cuCtxPopCurrent_v2(CUcontext *handle)
-{
+CUresult cuCtxPopCurrent_v2(CUcontext *handle) {
     READY();
     REQUIRE(thread.current, CUDA_ERROR_INVALID_CONTEXT);
-    if (handle)
-        *handle = (CUcontext)thread.current;
+    if (handle) *handle = (CUcontext)thread.current;
     pop();
     return CUDA_SUCCESS;
 }
@@ -276,33 +240,27 @@ CUresult cuCtxPopCurrent(CUcontext *handle) { return cuCtxPopCurrent_v2(handle);
     VALID(output);                   \
     ANSWER(output, value)
 
-CUresult cuCtxGetDevice(CUdevice *ordinal)
-{
+CUresult cuCtxGetDevice(CUdevice *ordinal) {
     READY();
     CURRENT_CONTEXT(context);
     VALID(ordinal);
     ANSWER(ordinal, context->device->ordinal);
 }
 
-CUresult cuCtxGetDevice_v2(CUdevice *ordinal, CUcontext handle)
-{
+CUresult cuCtxGetDevice_v2(CUdevice *ordinal, CUcontext handle) {
     QUERY(handle, ordinal, context->device->ordinal);
 }
 CUresult cuCtxGetFlags(unsigned *flags) { QUERY(NULL, flags, context->flags); }
 CUresult cuCtxGetId(CUcontext handle, unsigned long long *id) { QUERY(handle, id, context->id); }
 CUresult cuCtxGetApiVersion(CUcontext handle, unsigned *version) { QUERY(handle, version, 3020); }
 
-CUresult cuCtxGetStreamPriorityRange(int *least, int *greatest)
-{
-    if (least)
-        *least = 0;
-    if (greatest)
-        *greatest = HIGHEST_PRIORITY;
+CUresult cuCtxGetStreamPriorityRange(int *least, int *greatest) {
+    if (least) *least = 0;
+    if (greatest) *greatest = HIGHEST_PRIORITY;
     return CUDA_SUCCESS;
 }
 
-static CUresult set_peer_access(CUcontext peer_handle, bool enabled)
-{
+static CUresult set_peer_access(CUcontext peer_handle, bool enabled) {
     ENTER();
     CURRENT_CONTEXT(context);
     CONTEXT(peer, peer_handle);
@@ -313,8 +271,7 @@ static CUresult set_peer_access(CUcontext peer_handle, bool enabled)
     ANSWER(&context->peers, context->peers ^ bit);
 }
 
-CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned flags)
-{
+CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned flags) {
     return set_peer_access(peer, true);
 }
 CUresult cuCtxDisablePeerAccess(CUcontext peer) { return set_peer_access(peer, false); }
@@ -322,8 +279,7 @@ CUresult cuCtxDisablePeerAccess(CUcontext peer) { return set_peer_access(peer, f
 /* Limits */
 
 /* Every thread that the card can run gets a stack. The default size is in the context's cost. */
-static CUresult set_stack(struct context *context, size_t size)
-{
+static CUresult set_stack(struct context *context, size_t size) {
     VALID(size <= MAX_STACK_SIZE);
     size_t extra = MAX(size, DEFAULT_STACK_SIZE) - DEFAULT_STACK_SIZE;
     size_t bytes =
@@ -336,24 +292,20 @@ static CUresult set_stack(struct context *context, size_t size)
     ANSWER(&context->limits[CU_LIMIT_STACK_SIZE], size);
 }
 
-CUresult context_grow_stack(struct context *context, size_t size)
-{
+CUresult context_grow_stack(struct context *context, size_t size) {
     context = memory_owner(context);
     return size > context->limits[CU_LIMIT_STACK_SIZE] ? set_stack(context, size) : CUDA_SUCCESS;
 }
 
-CUresult cuCtxSetLimit(CUlimit limit, size_t value)
-{
+CUresult cuCtxSetLimit(CUlimit limit, size_t value) {
     ENTER();
     CURRENT_CONTEXT(context);
     VALID(limit < CU_LIMIT_MAX);
-    if (limit == CU_LIMIT_STACK_SIZE)
-        return set_stack(memory_owner(context), value);
+    if (limit == CU_LIMIT_STACK_SIZE) return set_stack(memory_owner(context), value);
     ANSWER(&memory_owner(context)->limits[limit], value);
 }
 
-CUresult cuCtxGetLimit(size_t *value, CUlimit limit)
-{
+CUresult cuCtxGetLimit(size_t *value, CUlimit limit) {
     VALID(limit < CU_LIMIT_MAX);
     QUERY(NULL, value, memory_owner(context)->limits[limit]);
 }

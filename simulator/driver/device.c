@@ -23,8 +23,7 @@ static int device_count;
 static CUresult start_result;
 static bool *_Atomic ready; /* in a page that reads as zero in a forked child */
 
-bool driver_is_ready(void)
-{
+bool driver_is_ready(void) {
     bool *flag = ready;
     return flag && *flag;
 }
@@ -32,52 +31,43 @@ bool driver_is_ready(void)
 void driver_lock(void) { pthread_mutex_lock(&mutex); }
 void driver_unlock(void) { pthread_mutex_unlock(&mutex); }
 
-static int card_in_place(long place)
-{
+static int card_in_place(long place) {
     const char *order = getenv("CUDA_DEVICE_ORDER");
     bool by_bus = order && strcmp(order, "PCI_BUS_ID") == 0;
     for (int card = 0; card < machine->card_count; card++)
-        if ((by_bus ? card : machine->cards[card].cuda_rank) == place)
-            return card;
+        if ((by_bus ? card : machine->cards[card].cuda_rank) == place) return card;
     return -1;
 }
 
 /* The card that an entry of CUDA_VISIBLE_DEVICES names, or -1. */
-static int card_named(const char *entry, size_t length)
-{
+static int card_named(const char *entry, size_t length) {
     char *end;
     long place = strtol(entry, &end, 10);
-    if (end != entry)
-        return card_in_place(place);
+    if (end != entry) return card_in_place(place);
 
     int found = -1, matches = 0;
     for (int card = 0; card < machine->card_count; card++) {
         char uuid[UUID_TEXT_SIZE];
         card_uuid_text(&machine->cards[card], machine->mig && *entry == 'M', uuid);
-        if (length > strlen("GPU-") && strncmp(uuid, entry, length) == 0)
-            found = card, matches++;
+        if (length > strlen("GPU-") && strncmp(uuid, entry, length) == 0) found = card, matches++;
     }
     return matches == 1 ? found : -1;
 }
 
-static void add_device(int card)
-{
+static void add_device(int card) {
     devices[device_count] = (struct device){.ordinal = device_count, .card = card};
     device_count++;
 }
 
-static CUresult find_devices(void)
-{
+static CUresult find_devices(void) {
     const char *entry = getenv("CUDA_VISIBLE_DEVICES");
     if (!entry)
-        for (int place = 0; place < machine->card_count; place++)
-            add_device(card_in_place(place));
+        for (int place = 0; place < machine->card_count; place++) add_device(card_in_place(place));
     while (entry && *entry) {
         entry += strspn(entry, " ");
         size_t length = strcspn(entry, ",");
         int card = card_named(entry, length);
-        if (card < 0)
-            break;
+        if (card < 0) break;
         REQUIRE(!device_on_card(card), CUDA_ERROR_INVALID_DEVICE);
         add_device(card);
         entry += length + (entry[length] == ',');
@@ -85,8 +75,7 @@ static CUresult find_devices(void)
     return device_count ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE;
 }
 
-static CUresult start(void)
-{
+static CUresult start(void) {
     books = books_open(getenv(BOOKS_VARIABLE));
     REQUIRE(books, CUDA_ERROR_NO_DEVICE);
     machine = books_machine(books);
@@ -104,8 +93,7 @@ static CUresult start(void)
 
 static void start_once(void) { start_result = start(); }
 
-CUresult cuInit(unsigned flags)
-{
+CUresult cuInit(unsigned flags) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     VALID(flags == 0);
     pthread_once(&once, start_once);
@@ -114,32 +102,26 @@ CUresult cuInit(unsigned flags)
     return CUDA_SUCCESS;
 }
 
-CUresult cuDriverGetVersion(int *version)
-{
+CUresult cuDriverGetVersion(int *version) {
     VALID(version);
     ANSWER(version, driver_version);
 }
 
-struct device *device_find(CUdevice ordinal)
-{
+struct device *device_find(CUdevice ordinal) {
     return ordinal >= 0 && ordinal < device_count ? &devices[ordinal] : NULL;
 }
 
-struct device *device_on_card(int card)
-{
+struct device *device_on_card(int card) {
     for (int ordinal = 0; ordinal < device_count; ordinal++)
-        if (devices[ordinal].card == card)
-            return &devices[ordinal];
+        if (devices[ordinal].card == card) return &devices[ordinal];
     return NULL;
 }
 
-CUresult device_at(CUmemLocation location, struct device **device)
-{
+CUresult device_at(CUmemLocation location, struct device **device) {
     switch ((int)location.type) {
     case CU_MEM_LOCATION_TYPE_HOST:
     case CU_MEM_LOCATION_TYPE_HOST_NUMA:
-    case CU_MEM_LOCATION_TYPE_HOST_NUMA_CURRENT:
-        ANSWER(device, NULL);
+    case CU_MEM_LOCATION_TYPE_HOST_NUMA_CURRENT: ANSWER(device, NULL);
     case LOCATION_TYPE_LOCALITY_DOMAIN:
         VALID(driver_version >= 13000);
         location.id &= 0xff;
@@ -147,63 +129,49 @@ CUresult device_at(CUmemLocation location, struct device **device)
     case CU_MEM_LOCATION_TYPE_DEVICE:
         *device = device_find(location.id);
         return *device ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
-    default:
-        return CUDA_ERROR_INVALID_VALUE;
+    default: return CUDA_ERROR_INVALID_VALUE;
     }
 }
 
-CUresult device_take(struct device *device, size_t bytes)
-{
+CUresult device_take(struct device *device, size_t bytes) {
     bool taken = !device || !bytes || books_take(books, holder, device->card, bytes);
     return taken ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
 }
 
-void device_give(struct device *device, size_t bytes)
-{
-    if (device && bytes)
-        books_give(books, holder, device->card, bytes);
+void device_give(struct device *device, size_t bytes) {
+    if (device && bytes) books_give(books, holder, device->card, bytes);
 }
 
 size_t device_free_bytes(struct device *device) { return books_free(books, device->card); }
 
-int device_export(struct device *device, size_t bytes)
-{
+int device_export(struct device *device, size_t bytes) {
     return books_export(books, holder, device ? device->card : 0, device ? bytes : 0);
 }
 
-void device_count_context(struct device *device, int change)
-{
+void device_count_context(struct device *device, int change) {
     books_count_context(books, holder, device->card, change);
 }
 
-static void sleep_for(uint64_t nanoseconds)
-{
+static void sleep_for(uint64_t nanoseconds) {
     struct timespec left = {nanoseconds / 1000000000, nanoseconds % 1000000000};
-    while (nanosleep(&left, &left) < 0 && errno == EINTR)
-        ;
+    while (nanosleep(&left, &left) < 0 && errno == EINTR);
 }
 
-void delay_allocation(void)
-{
-    if (driver_is_ready() && machine->alloc_delay_ns)
-        sleep_for(machine->alloc_delay_ns);
+void delay_allocation(void) {
+    if (driver_is_ready() && machine->alloc_delay_ns) sleep_for(machine->alloc_delay_ns);
 }
 
-void delay_context(void)
-{
-    if (driver_is_ready() && machine->context_delay_ns)
-        sleep_for(machine->context_delay_ns);
+void delay_context(void) {
+    if (driver_is_ready() && machine->context_delay_ns) sleep_for(machine->context_delay_ns);
 }
 
-CUresult cuDeviceGetCount(int *count)
-{
+CUresult cuDeviceGetCount(int *count) {
     READY();
     VALID(count);
     ANSWER(count, device_count);
 }
 
-CUresult cuDeviceGet(CUdevice *handle, int ordinal)
-{
+CUresult cuDeviceGet(CUdevice *handle, int ordinal) {
     READY();
     VALID(handle);
     DEVICE(device, ordinal);

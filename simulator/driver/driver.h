@@ -17,10 +17,9 @@
 #include "books/books.h"
 #include "containers.h"
 
-#define REQUIRE(condition, error) \
-    do {                          \
-        if (!(condition))         \
-            return error;         \
+#define REQUIRE(condition, error)       \
+    do {                                \
+        if (!(condition)) return error; \
     } while (0)
 
 #define VALID(condition) REQUIRE(condition, CUDA_ERROR_INVALID_VALUE)
@@ -210,8 +209,7 @@ struct context {
     uint32_t peers; /* a bit for each ordinal */
 };
 
-static inline struct context *memory_owner(struct context *context)
-{
+static inline struct context *memory_owner(struct context *context) {
     return context->primary ? context->primary : context;
 }
 

@@ -21,43 +21,33 @@ static struct backing {
     cuuint64_t used, used_high, reserved, reserved_high;
 } backings[MAX_CARDS]; /* by ordinal */
 
-static struct backing *backing_of(const struct region *region)
-{
+static struct backing *backing_of(const struct region *region) {
     return &backings[region->block->device->ordinal];
 }
 
-static bool is_allocation(const struct work *work)
-{
+static bool is_allocation(const struct work *work) {
     return work->type == CU_GRAPH_NODE_TYPE_MEM_ALLOC;
 }
 static bool is_free(const struct work *work) { return work->type == CU_GRAPH_NODE_TYPE_MEM_FREE; }
 
-static void release_region(struct region *region)
-{
-    if (--region->references)
-        return;
+static void release_region(struct region *region) {
+    if (--region->references) return;
     struct backing *backing = backing_of(region);
     backing->used = round_up(backing->live, machine->pool_step);
     block_delete(region->block);
     free(region);
 }
 
-void work_retain(const struct work *work)
-{
-    if (is_allocation(work) || is_free(work))
-        work->region->references++;
+void work_retain(const struct work *work) {
+    if (is_allocation(work) || is_free(work)) work->region->references++;
 }
 
-void work_release(const struct work *work)
-{
-    if (is_allocation(work) || is_free(work))
-        release_region(work->region);
+void work_release(const struct work *work) {
+    if (is_allocation(work) || is_free(work)) release_region(work->region);
 }
 
-static void set_live(struct region *region, bool live)
-{
-    if (region->live == live)
-        return;
+static void set_live(struct region *region, bool live) {
+    if (region->live == live) return;
     region->live = live;
     backing_of(region)->live += live ? region->block->size : -region->block->size;
     if (live)
@@ -68,8 +58,7 @@ static void set_live(struct region *region, bool live)
 
 bool graph_memory_is_live(struct block *block) { return block->region->live; }
 
-CUresult graph_memory_free(struct block *block)
-{
+CUresult graph_memory_free(struct block *block) {
     VALID(block->region->live);
     set_live(block->region, false);
     return CUDA_SUCCESS;
@@ -78,14 +67,12 @@ CUresult graph_memory_free(struct block *block)
 /* Nodes */
 
 static struct region *reusable_region(struct graph *graph, const struct nodes *dependencies,
-                                      struct device *device, size_t size)
-{
+                                      struct device *device, size_t size) {
     struct region *best = NULL;
     graph_mark_ancestors(graph, dependencies);
     for (size_t i = 0; i < graph->nodes.count; i++) {
         struct node *node = graph->nodes.items[i];
-        if (!node->marked || !is_free(&node->work))
-            continue;
+        if (!node->marked || !is_free(&node->work)) continue;
         struct region *region = node->work.region;
         if (region->graph_id == graph->id && region->freed_by == node &&
             region->block->device == device && region->block->size >= size &&
@@ -96,8 +83,7 @@ static struct region *reusable_region(struct graph *graph, const struct nodes *d
 }
 
 CUresult graph_add_allocation(struct graph *graph, const struct nodes *dependencies,
-                              CUDA_MEM_ALLOC_NODE_PARAMS *params, struct node **node)
-{
+                              CUDA_MEM_ALLOC_NODE_PARAMS *params, struct node **node) {
     struct device *device;
     TRY(device_at(params->poolProps.location, &device));
     VALID(device && params->bytesize &&
@@ -124,8 +110,7 @@ CUresult graph_add_allocation(struct graph *graph, const struct nodes *dependenc
 }
 
 CUresult graph_add_free(struct graph *graph, const struct nodes *dependencies, CUdeviceptr address,
-                        struct node **node)
-{
+                        struct node **node) {
     struct block *block = block_at(address);
     VALID(block && block->use == USE_GRAPH && !graph->is_child);
     struct region *region = block->region;
@@ -144,12 +129,10 @@ CUresult graph_add_free(struct graph *graph, const struct nodes *dependencies, C
 
 /* Backing */
 
-CUresult graph_memory_back(const struct work *steps, size_t count)
-{
+CUresult graph_memory_back(const struct work *steps, size_t count) {
     size_t wanted[MAX_CARDS] = {0};
     for (size_t i = 0; i < count; i++)
-        if (is_allocation(&steps[i]))
-            steps[i].region->counted = steps[i].region->live;
+        if (is_allocation(&steps[i])) steps[i].region->counted = steps[i].region->live;
     for (size_t i = 0; i < count; i++)
         if (is_allocation(&steps[i]) && !steps[i].region->counted) {
             steps[i].region->counted = true;
@@ -170,8 +153,7 @@ CUresult graph_memory_back(const struct work *steps, size_t count)
     return CUDA_SUCCESS;
 }
 
-CUresult graph_memory_launch(const struct work *steps, size_t count, bool auto_free)
-{
+CUresult graph_memory_launch(const struct work *steps, size_t count, bool auto_free) {
     for (size_t i = 0; i < count; i++)
         VALID(!is_allocation(&steps[i]) || !steps[i].region->live || auto_free);
     TRY(graph_memory_back(steps, count));
@@ -181,8 +163,7 @@ CUresult graph_memory_launch(const struct work *steps, size_t count, bool auto_f
     return CUDA_SUCCESS;
 }
 
-CUresult cuDeviceGraphMemTrim(CUdevice ordinal)
-{
+CUresult cuDeviceGraphMemTrim(CUdevice ordinal) {
     ENTER();
     DEVICE(device, ordinal);
     struct backing *backing = &backings[ordinal];
@@ -191,16 +172,14 @@ CUresult cuDeviceGraphMemTrim(CUdevice ordinal)
     ANSWER(&backing->reserved, backing->used);
 }
 
-CUresult cuDeviceGetGraphMemAttribute(CUdevice ordinal, CUgraphMem_attribute attribute, void *value)
-{
+CUresult cuDeviceGetGraphMemAttribute(CUdevice ordinal, CUgraphMem_attribute attribute,
+                                      void *value) {
     ENTER();
     DEVICE(device, ordinal);
     VALID(value);
     switch (attribute) {
-    case CU_GRAPH_MEM_ATTR_USED_MEM_CURRENT:
-        ANSWER((cuuint64_t *)value, backings[ordinal].used);
-    case CU_GRAPH_MEM_ATTR_USED_MEM_HIGH:
-        ANSWER((cuuint64_t *)value, backings[ordinal].used_high);
+    case CU_GRAPH_MEM_ATTR_USED_MEM_CURRENT: ANSWER((cuuint64_t *)value, backings[ordinal].used);
+    case CU_GRAPH_MEM_ATTR_USED_MEM_HIGH: ANSWER((cuuint64_t *)value, backings[ordinal].used_high);
     case CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT:
         ANSWER((cuuint64_t *)value, backings[ordinal].reserved);
     case CU_GRAPH_MEM_ATTR_RESERVED_MEM_HIGH:
@@ -209,8 +188,8 @@ CUresult cuDeviceGetGraphMemAttribute(CUdevice ordinal, CUgraphMem_attribute att
     return CUDA_ERROR_INVALID_VALUE;
 }
 
-CUresult cuDeviceSetGraphMemAttribute(CUdevice ordinal, CUgraphMem_attribute attribute, void *value)
-{
+CUresult cuDeviceSetGraphMemAttribute(CUdevice ordinal, CUgraphMem_attribute attribute,
+                                      void *value) {
     ENTER();
     DEVICE(device, ordinal);
     VALID(value && *(cuuint64_t *)value == 0);

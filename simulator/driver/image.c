@@ -8,8 +8,7 @@
 static const uint32_t FAT_BINARY_MAGIC = 0xba55ed50, WRAPPER_MAGIC = 0x466243b1;
 
 /* The size of an array declared as in ".align 4 .b8 name[4096];", or 0. */
-static size_t declared_bytes(const char *text)
-{
+static size_t declared_bytes(const char *text) {
     char line[256];
     snprintf(line, sizeof line, "%.*s", (int)strcspn(text, ";\n"), text);
     const char *type = strrchr(line, '.');
@@ -18,8 +17,7 @@ static size_t declared_bytes(const char *text)
                                                                                 : 0;
 }
 
-static struct image measure_ptx(const char *text)
-{
+static struct image measure_ptx(const char *text) {
     struct image image = {.bytes = strlen(text)};
     for (const char *at = text; (at = strstr(at, ".global ")); at++)
         image.bytes += declared_bytes(at);
@@ -28,8 +26,7 @@ static struct image measure_ptx(const char *text)
     return image;
 }
 
-struct image image_measure(const void *code)
-{
+struct image image_measure(const void *code) {
     if (strncmp(code, ELFMAG, SELFMAG) == 0) {
         Elf64_Ehdr header;
         memcpy(&header, code, sizeof header);
@@ -42,7 +39,6 @@ struct image image_measure(const void *code)
     }
     /* The runtime's wrapper around kernels built into the program, which the context's cost covers.
      */
-    if (strncmp(code, (const char *)&WRAPPER_MAGIC, 4) == 0)
-        return (struct image){0};
+    if (strncmp(code, (const char *)&WRAPPER_MAGIC, 4) == 0) return (struct image){0};
     return measure_ptx(code);
 }

@@ -16,16 +16,13 @@ _Static_assert(sizeof(struct ipc_memory) <= sizeof(CUipcMemHandle), "must fit in
 
 static struct table imports;
 
-static uint64_t this_process(void)
-{
+static uint64_t this_process(void) {
     static uint64_t token;
-    while (!token && getrandom(&token, sizeof token, 0) < 0)
-        ;
+    while (!token && getrandom(&token, sizeof token, 0) < 0);
     return token;
 }
 
-CUresult cuIpcGetMemHandle(CUipcMemHandle *handle, CUdeviceptr address)
-{
+CUresult cuIpcGetMemHandle(CUipcMemHandle *handle, CUdeviceptr address) {
     ENTER();
     struct block *block = block_around(address);
     VALID(handle && block && block->use == USE_LINEAR);
@@ -36,8 +33,7 @@ CUresult cuIpcGetMemHandle(CUipcMemHandle *handle, CUdeviceptr address)
     return CUDA_SUCCESS;
 }
 
-CUresult cuIpcOpenMemHandle_v2(CUdeviceptr *address, CUipcMemHandle handle, unsigned flags)
-{
+CUresult cuIpcOpenMemHandle_v2(CUdeviceptr *address, CUipcMemHandle handle, unsigned flags) {
     ENTER();
     CURRENT_CONTEXT(context);
     struct ipc_memory memory;
@@ -62,38 +58,32 @@ CUresult cuIpcOpenMemHandle_v2(CUdeviceptr *address, CUipcMemHandle handle, unsi
     ANSWER(address, block->address);
 }
 
-CUresult cuIpcOpenMemHandle(CUdeviceptr *address, CUipcMemHandle handle, unsigned flags)
-{
+CUresult cuIpcOpenMemHandle(CUdeviceptr *address, CUipcMemHandle handle, unsigned flags) {
     return cuIpcOpenMemHandle_v2(address, handle, flags);
 }
 
-void ipc_forget(struct block *block)
-{
+void ipc_forget(struct block *block) {
     table_remove(&imports, block->import.key);
     block_delete(block);
 }
 
-CUresult cuIpcCloseMemHandle(CUdeviceptr address)
-{
+CUresult cuIpcCloseMemHandle(CUdeviceptr address) {
     ENTER();
     struct block *block = block_at(address);
     VALID(block && block->use == USE_IPC);
-    if (--block->import.opens == 0)
-        ipc_forget(block);
+    if (--block->import.opens == 0) ipc_forget(block);
     return CUDA_SUCCESS;
 }
 
 /* Every event is always complete, so a shared one needs nothing from its exporter. */
 
-CUresult cuIpcGetEventHandle(CUipcEventHandle *handle, CUevent event)
-{
+CUresult cuIpcGetEventHandle(CUipcEventHandle *handle, CUevent event) {
     VALID(handle);
     TRY(cuEventQuery(event));
     ANSWER(handle, (CUipcEventHandle){IPC_MAGIC});
 }
 
-CUresult cuIpcOpenEventHandle(CUevent *event, CUipcEventHandle handle)
-{
+CUresult cuIpcOpenEventHandle(CUevent *event, CUipcEventHandle handle) {
     VALID(memcmp(&handle, IPC_MAGIC, sizeof IPC_MAGIC) == 0);
     return cuEventCreate(event, CU_EVENT_INTERPROCESS | CU_EVENT_DISABLE_TIMING);
 }

@@ -30,13 +30,10 @@ struct function {
 
 static size_t code_pages(size_t bytes) { return round_up(bytes, machine->page_size); }
 
-static void release_module(void *itself)
-{
+static void release_module(void *itself) {
     struct module *module = itself;
-    EACH_LINK (link, &module->functions)
-        object_delete(ITEM(link, object, siblings));
-    EACH_LINK (link, &module->instances)
-        object_delete(ITEM(link, module, instance));
+    EACH_LINK (link, &module->functions) object_delete(ITEM(link, object, siblings));
+    EACH_LINK (link, &module->instances) object_delete(ITEM(link, module, instance));
     list_remove(&module->instance);
 
     struct context *context = module->context;
@@ -47,8 +44,7 @@ static void release_module(void *itself)
     }
 }
 
-static CUresult load(struct image image, struct module **module)
-{
+static CUresult load(struct image image, struct module **module) {
     CURRENT_CONTEXT(context);
     context = memory_owner(context);
     REQUIRE(image.bytes <= MAX_BYTES, CUDA_ERROR_OUT_OF_MEMORY);
@@ -63,10 +59,8 @@ static CUresult load(struct image image, struct module **module)
 }
 
 /* The module itself, or a library's module in the current context. */
-static CUresult loaded(struct module *library, struct module **module)
-{
-    if (library->context)
-        ANSWER(module, library);
+static CUresult loaded(struct module *library, struct module **module) {
+    if (library->context) ANSWER(module, library);
     CURRENT_CONTEXT(context);
     EACH_LINK (link, &library->instances)
         if (ITEM(link, module, instance)->context == memory_owner(context))
@@ -76,8 +70,7 @@ static CUresult loaded(struct module *library, struct module **module)
     return CUDA_SUCCESS;
 }
 
-static CUresult load_code(void *handle, const void *code, bool as_library)
-{
+static CUresult load_code(void *handle, const void *code, bool as_library) {
     ENTER();
     VALID(handle && code);
     struct module *module;
@@ -92,8 +85,7 @@ static CUresult load_code(void *handle, const void *code, bool as_library)
     return CUDA_SUCCESS;
 }
 
-static CUresult load_file(void *handle, const char *path, bool as_library)
-{
+static CUresult load_file(void *handle, const char *path, bool as_library) {
     VALID(path);
     FILE *file = fopen(path, "rbe");
     REQUIRE(file, CUDA_ERROR_FILE_NOT_FOUND);
@@ -103,8 +95,7 @@ static CUresult load_file(void *handle, const char *path, bool as_library)
     return size ? load_code(handle, code, as_library) : CUDA_ERROR_INVALID_IMAGE;
 }
 
-static CUresult unload(void *handle)
-{
+static CUresult unload(void *handle) {
     ENTER();
     MODULE(module, handle);
     object_delete(module);
@@ -112,46 +103,39 @@ static CUresult unload(void *handle)
 }
 
 CUresult cuModuleLoad(CUmodule *module, const char *path) { return load_file(module, path, false); }
-CUresult cuModuleLoadData(CUmodule *module, const void *code)
-{
+CUresult cuModuleLoadData(CUmodule *module, const void *code) {
     return load_code(module, code, false);
 }
-CUresult cuModuleLoadFatBinary(CUmodule *module, const void *code)
-{
+CUresult cuModuleLoadFatBinary(CUmodule *module, const void *code) {
     return load_code(module, code, false);
 }
 
 CUresult cuModuleLoadDataEx(CUmodule *module, const void *code, unsigned count,
-                            CUjit_option *options, void **values)
-{
+                            CUjit_option *options, void **values) {
     return load_code(module, code, false);
 }
 
 CUresult cuLibraryLoadData(CUlibrary *library, const void *code, CUjit_option *jit_options,
                            void **jit_values, unsigned jit_count, CUlibraryOption *options,
-                           void **values, unsigned count)
-{
+                           void **values, unsigned count) {
     return load_code(library, code, true);
 }
 
 CUresult cuLibraryLoadFromFile(CUlibrary *library, const char *path, CUjit_option *jit_options,
                                void **jit_values, unsigned jit_count, CUlibraryOption *options,
-                               void **values, unsigned count)
-{
+                               void **values, unsigned count) {
     return load_file(library, path, true);
 }
 
 CUresult cuModuleUnload(CUmodule module) { return unload(module); }
 CUresult cuLibraryUnload(CUlibrary library) { return unload(library); }
 
-CUresult cuModuleGetLoadingMode(CUmoduleLoadingMode *mode)
-{
+CUresult cuModuleGetLoadingMode(CUmoduleLoadingMode *mode) {
     VALID(mode);
     ANSWER(mode, CU_MODULE_LAZY_LOADING);
 }
 
-CUresult cuLibraryGetModule(CUmodule *handle, CUlibrary library_handle)
-{
+CUresult cuLibraryGetModule(CUmodule *handle, CUlibrary library_handle) {
     ENTER();
     MODULE(library, library_handle);
     VALID(handle);
@@ -163,8 +147,7 @@ CUresult cuLibraryGetModule(CUmodule *handle, CUlibrary library_handle)
 /* Functions */
 
 /* Code is never parsed for names, so every name is found. */
-static CUfunction function_named(struct module *module, const char *name)
-{
+static CUfunction function_named(struct module *module, const char *name) {
     EACH_LINK (link, &module->functions)
         if (strcmp(ITEM(link, function, object.siblings)->name, name) == 0)
             return (CUfunction)ITEM(link, function, object.siblings);
@@ -183,21 +166,18 @@ static CUfunction function_named(struct module *module, const char *name)
     return (CUfunction)function;
 }
 
-CUresult cuModuleGetFunction(CUfunction *function, CUmodule handle, const char *name)
-{
+CUresult cuModuleGetFunction(CUfunction *function, CUmodule handle, const char *name) {
     ENTER();
     MODULE(module, handle);
     VALID(function && name);
     ANSWER(function, function_named(module, name));
 }
 
-CUresult cuLibraryGetKernel(CUkernel *kernel, CUlibrary library, const char *name)
-{
+CUresult cuLibraryGetKernel(CUkernel *kernel, CUlibrary library, const char *name) {
     return cuModuleGetFunction((CUfunction *)kernel, (CUmodule)library, name);
 }
 
-CUresult cuKernelGetFunction(CUfunction *function, CUkernel handle)
-{
+CUresult cuKernelGetFunction(CUfunction *function, CUkernel handle) {
     ENTER();
     FUNCTION(kernel, handle);
     VALID(function);
@@ -206,24 +186,21 @@ CUresult cuKernelGetFunction(CUfunction *function, CUkernel handle)
     ANSWER(function, function_named(module, kernel->name));
 }
 
-CUresult cuFuncGetName(const char **name, CUfunction handle)
-{
+CUresult cuFuncGetName(const char **name, CUfunction handle) {
     ENTER();
     FUNCTION(function, handle);
     VALID(name);
     ANSWER(name, function->name);
 }
 
-CUresult cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfunction handle)
-{
+CUresult cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfunction handle) {
     ENTER();
     FUNCTION(function, handle);
     VALID(value && attribute < CU_FUNC_ATTRIBUTE_MAX);
     ANSWER(value, function->attributes[attribute]);
 }
 
-CUresult cuFuncSetAttribute(CUfunction handle, CUfunction_attribute attribute, int value)
-{
+CUresult cuFuncSetAttribute(CUfunction handle, CUfunction_attribute attribute, int value) {
     ENTER();
     FUNCTION(function, handle);
     VALID(attribute >= CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES &&
@@ -231,41 +208,35 @@ CUresult cuFuncSetAttribute(CUfunction handle, CUfunction_attribute attribute, i
     ANSWER(&function->attributes[attribute], value);
 }
 
-CUresult cuKernelGetName(const char **name, CUkernel kernel)
-{
+CUresult cuKernelGetName(const char **name, CUkernel kernel) {
     return cuFuncGetName(name, (CUfunction)kernel);
 }
 
 CUresult cuKernelGetAttribute(int *value, CUfunction_attribute attribute, CUkernel kernel,
-                              CUdevice ordinal)
-{
+                              CUdevice ordinal) {
     return cuFuncGetAttribute(value, attribute, (CUfunction)kernel);
 }
 
 CUresult cuKernelSetAttribute(CUfunction_attribute attribute, int value, CUkernel kernel,
-                              CUdevice ordinal)
-{
+                              CUdevice ordinal) {
     return cuFuncSetAttribute((CUfunction)kernel, attribute, value);
 }
 
 CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, CUfunction function, int threads,
-                                                     size_t shared_bytes)
-{
+                                                     size_t shared_bytes) {
     VALID(blocks && threads > 0);
     ANSWER(blocks, MIN(THREADS_PER_MULTIPROCESSOR / threads, 32));
 }
 
 CUresult cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *blocks, CUfunction function,
                                                               int threads, size_t shared_bytes,
-                                                              unsigned flags)
-{
+                                                              unsigned flags) {
     return cuOccupancyMaxActiveBlocksPerMultiprocessor(blocks, function, threads, shared_bytes);
 }
 
 /* Launches */
 
-static CUresult launch(CUfunction handle, CUstream stream)
-{
+static CUresult launch(CUfunction handle, CUstream stream) {
     ENTER();
     FUNCTION(function, handle);
     struct module *module;
@@ -276,22 +247,19 @@ static CUresult launch(CUfunction handle, CUstream stream)
 
 CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
                         unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
-                        CUstream stream, void **arguments, void **extra)
-{
+                        CUstream stream, void **arguments, void **extra) {
     return launch(function, stream);
 }
 
 CUresult cuLaunchCooperativeKernel(CUfunction function, unsigned grid_x, unsigned grid_y,
                                    unsigned grid_z, unsigned block_x, unsigned block_y,
                                    unsigned block_z, unsigned shared_bytes, CUstream stream,
-                                   void **arguments)
-{
+                                   void **arguments) {
     return launch(function, stream);
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **arguments,
-                          void **extra)
-{
+                          void **extra) {
     VALID(config);
     return launch(function, config->hStream);
 }

@@ -18,8 +18,7 @@ struct registration {
 
 static struct list registrations;
 
-static struct registration *registration_over(CUdeviceptr start, size_t size)
-{
+static struct registration *registration_over(CUdeviceptr start, size_t size) {
     EACH_LINK (link, &registrations) {
         struct registration *found = ITEM(link, registration, siblings);
         if (start < found->range.start + found->range.size && found->range.start < start + size)
@@ -29,8 +28,7 @@ static struct registration *registration_over(CUdeviceptr start, size_t size)
 }
 
 /* Its use is USE_NONE if CUDA doesn't know the address. */
-static struct range range_around(CUdeviceptr address)
-{
+static struct range range_around(CUdeviceptr address) {
     struct block *block = block_around(address);
     if (!block) {
         struct registration *registration = registration_over(address, 1);
@@ -42,8 +40,7 @@ static struct range range_around(CUdeviceptr address)
                                         mapping->physical->device, .id = block->id}
                        : (struct range){0};
     }
-    if (block->use == USE_GRAPH && !graph_memory_is_live(block))
-        return (struct range){0};
+    if (block->use == USE_GRAPH && !graph_memory_is_live(block)) return (struct range){0};
     return (struct range){block->address, block->requested,
                           block->use,     block->device,
                           block->context, block->use == USE_POOL ? block->pool : NULL,
@@ -51,23 +48,18 @@ static struct range range_around(CUdeviceptr address)
 }
 
 static CUresult get_attribute(void *value, CUpointer_attribute attribute, CUdeviceptr address,
-                              struct range range)
-{
+                              struct range range) {
     VALID(value);
     bool known = range.use != USE_NONE, on_host = range.use == USE_HOST || !range.device;
     switch (attribute) {
-    case CU_POINTER_ATTRIBUTE_CONTEXT:
-        ANSWER((void **)value, range.context);
+    case CU_POINTER_ATTRIBUTE_CONTEXT: ANSWER((void **)value, range.context);
     case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
         ANSWER((unsigned *)value, !known ? 0 : on_host ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE);
-    case CU_POINTER_ATTRIBUTE_DEVICE_POINTER:
-        ANSWER((CUdeviceptr *)value, known ? address : 0);
+    case CU_POINTER_ATTRIBUTE_DEVICE_POINTER: ANSWER((CUdeviceptr *)value, known ? address : 0);
     case CU_POINTER_ATTRIBUTE_HOST_POINTER:
         ANSWER((void **)value, on_host || range.use == USE_MANAGED ? (void *)address : NULL);
-    case CU_POINTER_ATTRIBUTE_BUFFER_ID:
-        ANSWER((unsigned long long *)value, range.id);
-    case CU_POINTER_ATTRIBUTE_IS_MANAGED:
-        ANSWER((unsigned *)value, range.use == USE_MANAGED);
+    case CU_POINTER_ATTRIBUTE_BUFFER_ID: ANSWER((unsigned long long *)value, range.id);
+    case CU_POINTER_ATTRIBUTE_IS_MANAGED: ANSWER((unsigned *)value, range.use == USE_MANAGED);
     case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
         ANSWER((int *)value, range.device ? range.device->ordinal : CU_DEVICE_INVALID);
     case CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE:
@@ -78,17 +70,13 @@ static CUresult get_attribute(void *value, CUpointer_attribute attribute, CUdevi
     case CU_POINTER_ATTRIBUTE_RANGE_SIZE:
         ANSWER((size_t *)value,
                range.use == USE_RESERVED ? block_around(address)->requested : range.size);
-    case CU_POINTER_ATTRIBUTE_MAPPED:
-        ANSWER((unsigned *)value, known);
-    case CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE:
-        ANSWER((void **)value, range.pool);
-    default:
-        return CUDA_ERROR_NOT_SUPPORTED;
+    case CU_POINTER_ATTRIBUTE_MAPPED: ANSWER((unsigned *)value, known);
+    case CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE: ANSWER((void **)value, range.pool);
+    default: return CUDA_ERROR_NOT_SUPPORTED;
     }
 }
 
-CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdeviceptr address)
-{
+CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdeviceptr address) {
     ENTER();
     struct range range = range_around(address);
     VALID(range.use != USE_NONE);
@@ -96,8 +84,7 @@ CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdev
 }
 
 CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes, void **values,
-                                CUdeviceptr address)
-{
+                                CUdeviceptr address) {
     ENTER();
     VALID(attributes && values);
     struct range range = range_around(address);
@@ -106,27 +93,22 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes,
     return CUDA_SUCCESS;
 }
 
-CUresult cuMemGetAddressRange_v2(CUdeviceptr *start, size_t *size, CUdeviceptr address)
-{
+CUresult cuMemGetAddressRange_v2(CUdeviceptr *start, size_t *size, CUdeviceptr address) {
     ENTER();
     struct range range = range_around(address);
     REQUIRE(range.use != USE_NONE, CUDA_ERROR_NOT_FOUND);
-    if (start)
-        *start = range.start;
-    if (size)
-        *size = range.size;
+    if (start) *start = range.start;
+    if (size) *size = range.size;
     return CUDA_SUCCESS;
 }
 
-CUresult cuMemHostGetDevicePointer_v2(CUdeviceptr *address, void *pointer, unsigned flags)
-{
+CUresult cuMemHostGetDevicePointer_v2(CUdeviceptr *address, void *pointer, unsigned flags) {
     ENTER();
     VALID(address && flags == 0 && range_around((CUdeviceptr)pointer).use == USE_HOST);
     ANSWER(address, (CUdeviceptr)pointer);
 }
 
-CUresult cuMemHostRegister_v2(void *pointer, size_t size, unsigned flags)
-{
+CUresult cuMemHostRegister_v2(void *pointer, size_t size, unsigned flags) {
     ENTER();
     CURRENT_CONTEXT(context);
     CUdeviceptr start = (CUdeviceptr)pointer;
@@ -139,8 +121,7 @@ CUresult cuMemHostRegister_v2(void *pointer, size_t size, unsigned flags)
     return CUDA_SUCCESS;
 }
 
-CUresult cuMemHostUnregister(void *pointer)
-{
+CUresult cuMemHostUnregister(void *pointer) {
     ENTER();
     struct registration *registration = registration_over((CUdeviceptr)pointer, 1);
     REQUIRE(registration && registration->range.start == (CUdeviceptr)pointer,

@@ -5,8 +5,7 @@ static struct place {
     struct pool *default_pool, *current;
 } places[MAX_CARDS + 1][CU_MEM_ALLOCATION_TYPE_MANAGED + 1]; /* by ordinal, then the host's */
 
-static struct place *place_of(struct device *device, CUmemAllocationType type)
-{
+static struct place *place_of(struct device *device, CUmemAllocationType type) {
     struct place *place = &places[device ? device->ordinal : MAX_CARDS][type];
     if (!place->default_pool) {
         CUmemPoolProps properties = {.allocType = type, .location.type = CU_MEM_LOCATION_TYPE_HOST};
@@ -19,21 +18,18 @@ static struct place *place_of(struct device *device, CUmemAllocationType type)
 }
 
 static CUresult locate(const CUmemLocation *location, CUmemAllocationType type,
-                       struct device **device)
-{
+                       struct device **device) {
     VALID(location);
     VALID(type == CU_MEM_ALLOCATION_TYPE_PINNED ||
           (type == CU_MEM_ALLOCATION_TYPE_MANAGED && driver_version >= 13000));
     return device_at(*location, device);
 }
 
-struct pool *pool_current(struct device *device)
-{
+struct pool *pool_current(struct device *device) {
     return place_of(device, CU_MEM_ALLOCATION_TYPE_PINNED)->current;
 }
 
-CUresult cuMemPoolCreate(CUmemoryPool *handle, const CUmemPoolProps *properties)
-{
+CUresult cuMemPoolCreate(CUmemoryPool *handle, const CUmemPoolProps *properties) {
     ENTER();
     VALID(handle && properties);
     struct device *device;
@@ -42,23 +38,19 @@ CUresult cuMemPoolCreate(CUmemoryPool *handle, const CUmemPoolProps *properties)
     ANSWER(handle, (CUmemoryPool)pool_new(device, *properties));
 }
 
-CUresult cuMemPoolDestroy(CUmemoryPool handle)
-{
+CUresult cuMemPoolDestroy(CUmemoryPool handle) {
     ENTER();
     POOL(pool, handle);
     VALID(!pool->is_default);
     struct place *place = place_of(pool->device, pool->properties.allocType);
-    if (place->current == pool)
-        place->current = place->default_pool;
+    if (place->current == pool) place->current = place->default_pool;
     pool->destroyed = true;
-    if (!pool->used)
-        object_delete(pool);
+    if (!pool->used) object_delete(pool);
     return CUDA_SUCCESS;
 }
 
 static CUresult get_pool(CUmemoryPool *handle, const CUmemLocation *location,
-                         CUmemAllocationType type, bool current)
-{
+                         CUmemAllocationType type, bool current) {
     ENTER();
     VALID(handle);
     struct device *device;
@@ -68,18 +60,15 @@ static CUresult get_pool(CUmemoryPool *handle, const CUmemLocation *location,
 }
 
 CUresult cuMemGetDefaultMemPool(CUmemoryPool *pool, CUmemLocation *location,
-                                CUmemAllocationType type)
-{
+                                CUmemAllocationType type) {
     return get_pool(pool, location, type, false);
 }
 
-CUresult cuMemGetMemPool(CUmemoryPool *pool, CUmemLocation *location, CUmemAllocationType type)
-{
+CUresult cuMemGetMemPool(CUmemoryPool *pool, CUmemLocation *location, CUmemAllocationType type) {
     return get_pool(pool, location, type, true);
 }
 
-CUresult cuMemSetMemPool(CUmemLocation *location, CUmemAllocationType type, CUmemoryPool handle)
-{
+CUresult cuMemSetMemPool(CUmemLocation *location, CUmemAllocationType type, CUmemoryPool handle) {
     ENTER();
     POOL(pool, handle);
     struct device *device;
@@ -91,25 +80,21 @@ CUresult cuMemSetMemPool(CUmemLocation *location, CUmemAllocationType type, CUme
 #define PINNED_ON(ordinal) \
     &(CUmemLocation){CU_MEM_LOCATION_TYPE_DEVICE, ordinal}, CU_MEM_ALLOCATION_TYPE_PINNED
 
-CUresult cuDeviceGetDefaultMemPool(CUmemoryPool *pool, CUdevice ordinal)
-{
+CUresult cuDeviceGetDefaultMemPool(CUmemoryPool *pool, CUdevice ordinal) {
     return cuMemGetDefaultMemPool(pool, PINNED_ON(ordinal));
 }
 
-CUresult cuDeviceGetMemPool(CUmemoryPool *pool, CUdevice ordinal)
-{
+CUresult cuDeviceGetMemPool(CUmemoryPool *pool, CUdevice ordinal) {
     return cuMemGetMemPool(pool, PINNED_ON(ordinal));
 }
 
-CUresult cuDeviceSetMemPool(CUdevice ordinal, CUmemoryPool pool)
-{
+CUresult cuDeviceSetMemPool(CUdevice ordinal, CUmemoryPool pool) {
     return cuMemSetMemPool(PINNED_ON(ordinal), pool);
 }
 
 /* Attributes */
 
-CUresult cuMemPoolGetAttribute(CUmemoryPool handle, CUmemPool_attribute attribute, void *value)
-{
+CUresult cuMemPoolGetAttribute(CUmemoryPool handle, CUmemPool_attribute attribute, void *value) {
     ENTER();
     POOL(pool, handle);
     VALID(value);
@@ -118,22 +103,16 @@ CUresult cuMemPoolGetAttribute(CUmemoryPool handle, CUmemPool_attribute attribut
     case CU_MEMPOOL_ATTR_REUSE_ALLOW_OPPORTUNISTIC:
     case CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES:
         ANSWER((int *)value, pool->reuse[attribute]);
-    case CU_MEMPOOL_ATTR_RELEASE_THRESHOLD:
-        ANSWER((cuuint64_t *)value, pool->threshold);
-    case CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT:
-        ANSWER((cuuint64_t *)value, pool->reserved);
-    case CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH:
-        ANSWER((cuuint64_t *)value, pool->reserved_high);
-    case CU_MEMPOOL_ATTR_USED_MEM_CURRENT:
-        ANSWER((cuuint64_t *)value, pool->used);
-    case CU_MEMPOOL_ATTR_USED_MEM_HIGH:
-        ANSWER((cuuint64_t *)value, pool->used_high);
+    case CU_MEMPOOL_ATTR_RELEASE_THRESHOLD: ANSWER((cuuint64_t *)value, pool->threshold);
+    case CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT: ANSWER((cuuint64_t *)value, pool->reserved);
+    case CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH: ANSWER((cuuint64_t *)value, pool->reserved_high);
+    case CU_MEMPOOL_ATTR_USED_MEM_CURRENT: ANSWER((cuuint64_t *)value, pool->used);
+    case CU_MEMPOOL_ATTR_USED_MEM_HIGH: ANSWER((cuuint64_t *)value, pool->used_high);
     }
     return CUDA_ERROR_INVALID_VALUE;
 }
 
-CUresult cuMemPoolSetAttribute(CUmemoryPool handle, CUmemPool_attribute attribute, void *value)
-{
+CUresult cuMemPoolSetAttribute(CUmemoryPool handle, CUmemPool_attribute attribute, void *value) {
     ENTER();
     POOL(pool, handle);
     VALID(value);
@@ -142,15 +121,13 @@ CUresult cuMemPoolSetAttribute(CUmemoryPool handle, CUmemPool_attribute attribut
     case CU_MEMPOOL_ATTR_REUSE_ALLOW_OPPORTUNISTIC:
     case CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES:
         ANSWER(&pool->reuse[attribute], *(int *)value);
-    case CU_MEMPOOL_ATTR_RELEASE_THRESHOLD:
-        ANSWER(&pool->threshold, *(cuuint64_t *)value);
+    case CU_MEMPOOL_ATTR_RELEASE_THRESHOLD: ANSWER(&pool->threshold, *(cuuint64_t *)value);
     case CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH:
         VALID(*(cuuint64_t *)value == 0);
         ANSWER(&pool->reserved_high, pool->reserved);
     case CU_MEMPOOL_ATTR_USED_MEM_HIGH:
         VALID(*(cuuint64_t *)value == 0);
         ANSWER(&pool->used_high, pool->used);
-    default:
-        return CUDA_ERROR_INVALID_VALUE;
+    default: return CUDA_ERROR_INVALID_VALUE;
     }
 }

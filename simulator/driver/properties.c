@@ -70,34 +70,28 @@ static const int attributes[CU_DEVICE_ATTRIBUTE_MAX] = {
     DEVICE(device, ordinal); \
     const struct card *name = &machine->cards[device->card]
 
-CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice ordinal)
-{
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice ordinal) {
     READY();
     DEVICE(device, ordinal);
     VALID(value && attribute > 0 && attribute < CU_DEVICE_ATTRIBUTE_MAX);
-    if (attribute == CU_DEVICE_ATTRIBUTE_PCI_BUS_ID)
-        ANSWER(value, card_bus(device->card));
-    if (attribute == CU_DEVICE_ATTRIBUTE_INTEGRATED)
-        ANSWER(value, machine->integrated);
+    if (attribute == CU_DEVICE_ATTRIBUTE_PCI_BUS_ID) ANSWER(value, card_bus(device->card));
+    if (attribute == CU_DEVICE_ATTRIBUTE_INTEGRATED) ANSWER(value, machine->integrated);
     ANSWER(value, attributes[attribute]);
 }
 
-CUresult cuDeviceComputeCapability(int *major, int *minor, CUdevice ordinal)
-{
+CUresult cuDeviceComputeCapability(int *major, int *minor, CUdevice ordinal) {
     TRY(cuDeviceGetAttribute(major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, ordinal));
     return cuDeviceGetAttribute(minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, ordinal);
 }
 
-CUresult cuDeviceGetName(char *name, int length, CUdevice ordinal)
-{
+CUresult cuDeviceGetName(char *name, int length, CUdevice ordinal) {
     CARD(card, ordinal);
     VALID(name && length > 0);
     snprintf(name, length, "%s%s", card->name, machine->mig ? " MIG 1g" : "");
     return CUDA_SUCCESS;
 }
 
-static CUresult get_uuid(CUuuid *uuid, CUdevice ordinal, bool of_slice)
-{
+static CUresult get_uuid(CUuuid *uuid, CUdevice ordinal, bool of_slice) {
     CARD(card, ordinal);
     VALID(uuid);
     card_uuid(card, of_slice && machine->mig, (unsigned char *)uuid->bytes);
@@ -105,20 +99,17 @@ static CUresult get_uuid(CUuuid *uuid, CUdevice ordinal, bool of_slice)
 }
 
 CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice ordinal) { return get_uuid(uuid, ordinal, false); }
-CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice ordinal)
-{
+CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice ordinal) {
     return get_uuid(uuid, ordinal, true);
 }
 
-CUresult cuDeviceTotalMem_v2(size_t *bytes, CUdevice ordinal)
-{
+CUresult cuDeviceTotalMem_v2(size_t *bytes, CUdevice ordinal) {
     CARD(card, ordinal);
     VALID(bytes);
     ANSWER(bytes, card->capacity);
 }
 
-CUresult cuDeviceGetPCIBusId(char *bus_id, int length, CUdevice ordinal)
-{
+CUresult cuDeviceGetPCIBusId(char *bus_id, int length, CUdevice ordinal) {
     READY();
     DEVICE(device, ordinal);
     VALID(bus_id && length > 0);
@@ -126,8 +117,7 @@ CUresult cuDeviceGetPCIBusId(char *bus_id, int length, CUdevice ordinal)
     return CUDA_SUCCESS;
 }
 
-CUresult cuDeviceGetByPCIBusId(CUdevice *ordinal, const char *bus_id)
-{
+CUresult cuDeviceGetByPCIBusId(CUdevice *ordinal, const char *bus_id) {
     READY();
     VALID(ordinal && bus_id);
     struct device *device = device_on_card(card_on_bus(machine, bus_id));
@@ -135,8 +125,7 @@ CUresult cuDeviceGetByPCIBusId(CUdevice *ordinal, const char *bus_id)
     ANSWER(ordinal, device->ordinal);
 }
 
-CUresult cuDeviceCanAccessPeer(int *answer, CUdevice ordinal, CUdevice peer_ordinal)
-{
+CUresult cuDeviceCanAccessPeer(int *answer, CUdevice ordinal, CUdevice peer_ordinal) {
     READY();
     DEVICE(device, ordinal);
     DEVICE(peer, peer_ordinal);

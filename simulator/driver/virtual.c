@@ -24,8 +24,7 @@ struct export {
 
 static bool is_whole_pages(size_t bytes) { return (bytes & (machine->page_size - 1)) == 0; }
 
-static CUresult check_properties(const CUmemAllocationProp *properties, struct device **device)
-{
+static CUresult check_properties(const CUmemAllocationProp *properties, struct device **device) {
     VALID(properties && properties->type == CU_MEM_ALLOCATION_TYPE_PINNED);
     VALID(properties->location.type != CU_MEM_LOCATION_TYPE_HOST_NUMA_CURRENT);
     REQUIRE(!(properties->requestedHandleTypes & ~CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR),
@@ -34,8 +33,7 @@ static CUresult check_properties(const CUmemAllocationProp *properties, struct d
 }
 
 static CUmemGenericAllocationHandle new_physical(const CUmemAllocationProp *properties,
-                                                 struct device *device, size_t size, int file)
-{
+                                                 struct device *device, size_t size, int file) {
     struct physical *physical = NEW(physical);
     physical->properties = *properties;
     physical->device = device;
@@ -45,10 +43,8 @@ static CUmemGenericAllocationHandle new_physical(const CUmemAllocationProp *prop
     return (uintptr_t)physical;
 }
 
-static void delete_if_unused(struct physical *physical)
-{
-    if (physical->handles || physical->mappings)
-        return;
+static void delete_if_unused(struct physical *physical) {
+    if (physical->handles || physical->mappings) return;
     if (physical->file >= 0)
         close(physical->file);
     else
@@ -56,23 +52,20 @@ static void delete_if_unused(struct physical *physical)
     object_delete(physical);
 }
 
-void physical_unmap(struct physical *physical)
-{
+void physical_unmap(struct physical *physical) {
     physical->mappings--;
     delete_if_unused(physical);
 }
 
 CUresult cuMemGetAllocationGranularity(size_t *granularity, const CUmemAllocationProp *properties,
-                                       CUmemAllocationGranularity_flags option)
-{
+                                       CUmemAllocationGranularity_flags option) {
     READY();
     VALID(granularity && properties);
     ANSWER(granularity, machine->page_size);
 }
 
 CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size,
-                     const CUmemAllocationProp *properties, unsigned long long flags)
-{
+                     const CUmemAllocationProp *properties, unsigned long long flags) {
     delay_allocation();
     ENTER();
     struct device *device;
@@ -83,8 +76,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size,
     ANSWER(handle, new_physical(properties, device, size, -1));
 }
 
-CUresult cuMemRelease(CUmemGenericAllocationHandle handle)
-{
+CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
     ENTER();
     PHYSICAL(physical, handle);
     physical->handles--;
@@ -92,8 +84,7 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle handle)
     return CUDA_SUCCESS;
 }
 
-CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle *handle, void *address)
-{
+CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle *handle, void *address) {
     ENTER();
     struct mapping *mapping = mapping_around((CUdeviceptr)address);
     VALID(handle && mapping);
@@ -102,8 +93,7 @@ CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle *handle, void 
 }
 
 CUresult cuMemGetAllocationPropertiesFromHandle(CUmemAllocationProp *properties,
-                                                CUmemGenericAllocationHandle handle)
-{
+                                                CUmemGenericAllocationHandle handle) {
     ENTER();
     PHYSICAL(physical, handle);
     VALID(properties);
@@ -113,14 +103,12 @@ CUresult cuMemGetAllocationPropertiesFromHandle(CUmemAllocationProp *properties,
 /* Sharing */
 
 CUresult cuMemExportToShareableHandle(void *descriptor, CUmemGenericAllocationHandle handle,
-                                      CUmemAllocationHandleType type, unsigned long long flags)
-{
+                                      CUmemAllocationHandleType type, unsigned long long flags) {
     ENTER();
     PHYSICAL(physical, handle);
     VALID(descriptor && flags == 0 && type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
     VALID(physical->properties.requestedHandleTypes & type);
-    if (physical->file < 0)
-        physical->file = device_export(physical->device, physical->size);
+    if (physical->file < 0) physical->file = device_export(physical->device, physical->size);
 
     struct export export = {EXPORT_MAGIC, physical->properties, physical->size,
                             physical->device ? physical->device->card : -1};
@@ -132,8 +120,7 @@ CUresult cuMemExportToShareableHandle(void *descriptor, CUmemGenericAllocationHa
 }
 
 CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle, void *descriptor,
-                                        CUmemAllocationHandleType type)
-{
+                                        CUmemAllocationHandleType type) {
     ENTER();
     REQUIRE(type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, CUDA_ERROR_NOT_SUPPORTED);
     int file = (int)(intptr_t)descriptor;
@@ -154,45 +141,38 @@ CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle, vo
 static size_t page_count(size_t bytes) { return bytes >> __builtin_ctzll(machine->page_size); }
 
 /* The reservation's entries for a range that lies inside one, or NULL. */
-static struct mapping **find_pages(CUdeviceptr address, size_t size)
-{
+static struct mapping **find_pages(CUdeviceptr address, size_t size) {
     struct block *block = block_around(address);
     if (!block || block->use != USE_RESERVED || size > block->address + block->requested - address)
         return NULL;
     return &block->pages[page_count(address - block->address)];
 }
 
-struct mapping *mapping_around(CUdeviceptr address)
-{
+struct mapping *mapping_around(CUdeviceptr address) {
     struct mapping **pages = find_pages(address, 1);
     return pages ? *pages : NULL;
 }
 
-static bool is_unmapped(struct mapping **pages, size_t size)
-{
+static bool is_unmapped(struct mapping **pages, size_t size) {
     for (size_t i = 0; i < page_count(size); i++)
-        if (pages[i])
-            return false;
+        if (pages[i]) return false;
     return true;
 }
 
 /* The entries for a range that is exactly one or more mappings, or NULL. */
-static struct mapping **find_mappings(CUdeviceptr address, size_t size)
-{
+static struct mapping **find_mappings(CUdeviceptr address, size_t size) {
     struct mapping **pages = find_pages(address, size);
     size_t offset = 0;
     while (pages && offset < size) {
         struct mapping *mapping = pages[page_count(offset)];
-        if (!mapping || mapping->address != address + offset)
-            return NULL;
+        if (!mapping || mapping->address != address + offset) return NULL;
         offset += mapping->size;
     }
     return size && offset == size ? pages : NULL;
 }
 
 CUresult cuMemAddressReserve(CUdeviceptr *address, size_t size, size_t alignment, CUdeviceptr hint,
-                             unsigned long long flags)
-{
+                             unsigned long long flags) {
     ENTER();
     VALID(address && size && is_whole_pages(size) && powerof2(alignment) && flags == 0);
     REQUIRE(alignment <= 1 << 30, CUDA_ERROR_NOT_SUPPORTED);
@@ -203,8 +183,7 @@ CUresult cuMemAddressReserve(CUdeviceptr *address, size_t size, size_t alignment
     ANSWER(address, block->address);
 }
 
-CUresult cuMemAddressFree(CUdeviceptr address, size_t size)
-{
+CUresult cuMemAddressFree(CUdeviceptr address, size_t size) {
     ENTER();
     struct block *block = block_at(address);
     VALID(block && block->use == USE_RESERVED && block->requested == size);
@@ -215,8 +194,7 @@ CUresult cuMemAddressFree(CUdeviceptr address, size_t size)
 }
 
 CUresult cuMemMap(CUdeviceptr address, size_t size, size_t offset,
-                  CUmemGenericAllocationHandle handle, unsigned long long flags)
-{
+                  CUmemGenericAllocationHandle handle, unsigned long long flags) {
     ENTER();
     PHYSICAL(physical, handle);
     struct mapping **pages = find_pages(address, size);
@@ -225,14 +203,12 @@ CUresult cuMemMap(CUdeviceptr address, size_t size, size_t offset,
 
     struct mapping *mapping = allocate(sizeof *mapping);
     *mapping = (struct mapping){.address = address, .size = size, .physical = physical};
-    for (size_t i = 0; i < page_count(size); i++)
-        pages[i] = mapping;
+    for (size_t i = 0; i < page_count(size); i++) pages[i] = mapping;
     physical->mappings++;
     return CUDA_SUCCESS;
 }
 
-CUresult cuMemUnmap(CUdeviceptr address, size_t size)
-{
+CUresult cuMemUnmap(CUdeviceptr address, size_t size) {
     ENTER();
     struct mapping **pages = find_mappings(address, size);
     VALID(pages);
@@ -249,8 +225,7 @@ CUresult cuMemUnmap(CUdeviceptr address, size_t size)
 static int access_index(struct device *device) { return device ? device->ordinal : MAX_CARDS; }
 
 CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc *access,
-                        size_t count)
-{
+                        size_t count) {
     ENTER();
     struct mapping **pages = find_mappings(address, size);
     VALID(pages && access && count);
@@ -264,8 +239,7 @@ CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc 
 }
 
 CUresult cuMemGetAccess(unsigned long long *flags, const CUmemLocation *location,
-                        CUdeviceptr address)
-{
+                        CUdeviceptr address) {
     ENTER();
     struct mapping *mapping = mapping_around(address);
     VALID(flags && location && mapping);

@@ -53,8 +53,7 @@ struct communicator {
 #define TRY(call)                      \
     do {                               \
         enum result failure_ = (call); \
-        if (failure_)                  \
-            return failure_;           \
+        if (failure_) return failure_; \
     } while (0)
 
 /* communicator.c */

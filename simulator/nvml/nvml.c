@@ -22,10 +22,9 @@ static const struct machine *machine;
 static struct nvmlDevice_st handles[2][MAX_CARDS]; /* the cards, then their MIG slices */
 static atomic_int users;
 
-#define REQUIRE(condition, error) \
-    do {                          \
-        if (!(condition))         \
-            return error;         \
+#define REQUIRE(condition, error)       \
+    do {                                \
+        if (!(condition)) return error; \
     } while (0)
 
 #define ENTER(arguments_are_valid)                \
@@ -34,20 +33,17 @@ static atomic_int users;
 
 #define ANSWER(output, value) return *(output) = (value), NVML_SUCCESS
 
-static bool is_device(nvmlDevice_t device)
-{
+static bool is_device(nvmlDevice_t device) {
     return (uintptr_t)device - (uintptr_t)handles < sizeof handles;
 }
 
-static nvmlReturn_t copy_text(char *buffer, unsigned size, const char *text)
-{
+static nvmlReturn_t copy_text(char *buffer, unsigned size, const char *text) {
     REQUIRE(strlen(text) < size, NVML_ERROR_INSUFFICIENT_SIZE);
     strcpy(buffer, text);
     return NVML_SUCCESS;
 }
 
-static void open_books(void)
-{
+static void open_books(void) {
     books = books_open(getenv(BOOKS_VARIABLE));
     machine = books ? books_machine(books) : NULL;
     for (int slice = 0; slice < 2; slice++)
@@ -55,8 +51,7 @@ static void open_books(void)
             handles[slice][card] = (struct nvmlDevice_st){card, slice};
 }
 
-nvmlReturn_t nvmlInitWithFlags(unsigned flags)
-{
+nvmlReturn_t nvmlInitWithFlags(unsigned flags) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, open_books);
     REQUIRE(books, NVML_ERROR_DRIVER_NOT_LOADED);
@@ -67,83 +62,70 @@ nvmlReturn_t nvmlInitWithFlags(unsigned flags)
 nvmlReturn_t nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
 nvmlReturn_t nvmlInit(void) { return nvmlInitWithFlags(0); }
 
-nvmlReturn_t nvmlShutdown(void)
-{
+nvmlReturn_t nvmlShutdown(void) {
     ENTER(true);
     users--;
     return NVML_SUCCESS;
 }
 
-const char *nvmlErrorString(nvmlReturn_t error)
-{
+const char *nvmlErrorString(nvmlReturn_t error) {
     switch (error) {
 #define ERROR(name, description) \
-    case name:                   \
-        return description;
+    case name: return description;
 #include "nvml_errors.inc"
     }
     return "unknown error";
 }
 
-nvmlReturn_t nvmlSystemGetDriverVersion(char *version, unsigned length)
-{
+nvmlReturn_t nvmlSystemGetDriverVersion(char *version, unsigned length) {
     ENTER(version);
     return copy_text(version, length, machine->driver_version < 13000 ? "535.0.0" : "580.0.0");
 }
 
-nvmlReturn_t nvmlSystemGetNVMLVersion(char *version, unsigned length)
-{
+nvmlReturn_t nvmlSystemGetNVMLVersion(char *version, unsigned length) {
     ENTER(version);
     return copy_text(version, length, machine->driver_version < 13000 ? "12.535.0" : "13.580.0");
 }
 
-nvmlReturn_t nvmlSystemGetCudaDriverVersion_v2(int *version)
-{
+nvmlReturn_t nvmlSystemGetCudaDriverVersion_v2(int *version) {
     ENTER(version);
     ANSWER(version, (int)machine->driver_version);
 }
 
-nvmlReturn_t nvmlSystemGetCudaDriverVersion(int *version)
-{
+nvmlReturn_t nvmlSystemGetCudaDriverVersion(int *version) {
     return nvmlSystemGetCudaDriverVersion_v2(version);
 }
 
 /* Finding a card */
 
-nvmlReturn_t nvmlDeviceGetCount_v2(unsigned *count)
-{
+nvmlReturn_t nvmlDeviceGetCount_v2(unsigned *count) {
     ENTER(count);
     ANSWER(count, machine->card_count);
 }
 
 nvmlReturn_t nvmlDeviceGetCount(unsigned *count) { return nvmlDeviceGetCount_v2(count); }
 
-nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t *device)
-{
+nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t *device) {
     ENTER(device && index < (unsigned)machine->card_count);
     ANSWER(device, &handles[0][index]);
 }
 
-nvmlReturn_t nvmlDeviceGetHandleByIndex(unsigned index, nvmlDevice_t *device)
-{
+nvmlReturn_t nvmlDeviceGetHandleByIndex(unsigned index, nvmlDevice_t *device) {
     return nvmlDeviceGetHandleByIndex_v2(index, device);
 }
 
-nvmlReturn_t nvmlDeviceGetHandleByUUID(const char *uuid, nvmlDevice_t *device)
-{
+nvmlReturn_t nvmlDeviceGetHandleByUUID(const char *uuid, nvmlDevice_t *device) {
     ENTER(uuid && device);
     for (unsigned slice = 0; slice <= machine->mig; slice++)
         for (int card = 0; card < machine->card_count; card++) {
             char text[UUID_TEXT_SIZE];
             card_uuid_text(&machine->cards[card], slice, text);
-            if (strcmp(text, uuid) == 0)
-                ANSWER(device, &handles[slice][card]);
+            if (strcmp(text, uuid) == 0) ANSWER(device, &handles[slice][card]);
         }
     return NVML_ERROR_NOT_FOUND;
 }
 
-nvmlReturn_t nvmlDeviceGetHandleByPciBusId_v2(const char *bus_id, nvmlDevice_t *device)
-{
+nvmlReturn_t nvmlDeviceGetHandleByPciBusId_v2(const char *bus_id, nvmlDevice_t *device) {
     ENTER(bus_id && device);
     int card = card_on_bus(machine, bus_id);
     REQUIRE(card >= 0, NVML_ERROR_NOT_FOUND);
@@ -152,33 +134,28 @@ nvmlReturn_t nvmlDeviceGetHandleByPciBusId_v2(const char *bus_id, nvmlDevice_t *
 
 /* Describing a card */
 
-nvmlReturn_t nvmlDeviceGetIndex(nvmlDevice_t device, unsigned *index)
-{
+nvmlReturn_t nvmlDeviceGetIndex(nvmlDevice_t device, unsigned *index) {
     ENTER(is_device(device) && index);
     ANSWER(index, device->card);
 }
 
-nvmlReturn_t nvmlDeviceGetMinorNumber(nvmlDevice_t device, unsigned *number)
-{
+nvmlReturn_t nvmlDeviceGetMinorNumber(nvmlDevice_t device, unsigned *number) {
     return nvmlDeviceGetIndex(device, number);
 }
 
-nvmlReturn_t nvmlDeviceGetName(nvmlDevice_t device, char *name, unsigned length)
-{
+nvmlReturn_t nvmlDeviceGetName(nvmlDevice_t device, char *name, unsigned length) {
     ENTER(is_device(device) && name);
     return copy_text(name, length, machine->cards[device->card].name);
 }
 
-nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t device, char *uuid, unsigned length)
-{
+nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t device, char *uuid, unsigned length) {
     ENTER(is_device(device) && uuid);
     char text[UUID_TEXT_SIZE];
     card_uuid_text(&machine->cards[device->card], device->slice, text);
     return copy_text(uuid, length, text);
 }
 
-nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t device, nvmlPciInfo_t *pci)
-{
+nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t device, nvmlPciInfo_t *pci) {
     ENTER(is_device(device) && pci);
     *pci = (nvmlPciInfo_t){.bus = card_bus(device->card), .pciDeviceId = 0x10de};
     snprintf(pci->busId, sizeof pci->busId, "00000000:%02X:00.0", (uint8_t)pci->bus);
@@ -186,28 +163,24 @@ nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t device, nvmlPciInfo_t *pci)
     return NVML_SUCCESS;
 }
 
-nvmlReturn_t nvmlDeviceGetCudaComputeCapability(nvmlDevice_t device, int *major, int *minor)
-{
+nvmlReturn_t nvmlDeviceGetCudaComputeCapability(nvmlDevice_t device, int *major, int *minor) {
     ENTER(is_device(device) && major && minor);
     *major = COMPUTE_MAJOR;
     ANSWER(minor, COMPUTE_MINOR);
 }
 
-nvmlReturn_t nvmlDeviceGetComputeMode(nvmlDevice_t device, nvmlComputeMode_t *mode)
-{
+nvmlReturn_t nvmlDeviceGetComputeMode(nvmlDevice_t device, nvmlComputeMode_t *mode) {
     ENTER(is_device(device) && mode);
     ANSWER(mode, NVML_COMPUTEMODE_DEFAULT);
 }
 
-nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t device, nvmlUtilization_t *rates)
-{
+nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t device, nvmlUtilization_t *rates) {
     ENTER(is_device(device) && rates);
     ANSWER(rates, (nvmlUtilization_t){0});
 }
 
 nvmlReturn_t nvmlDeviceGetP2PStatus(nvmlDevice_t a, nvmlDevice_t b, nvmlGpuP2PCapsIndex_t feature,
-                                    nvmlGpuP2PStatus_t *status)
-{
+                                    nvmlGpuP2PStatus_t *status) {
     ENTER(is_device(a) && is_device(b) && status);
     ANSWER(status, feature == NVML_P2P_CAPS_INDEX_NVLINK ? NVML_P2P_STATUS_NOT_SUPPORTED
                                                          : NVML_P2P_STATUS_OK);
@@ -215,42 +188,37 @@ nvmlReturn_t nvmlDeviceGetP2PStatus(nvmlDevice_t a, nvmlDevice_t b, nvmlGpuP2PCa
 
 /* MIG */
 
-nvmlReturn_t nvmlDeviceGetMigMode(nvmlDevice_t device, unsigned *current, unsigned *pending)
-{
+nvmlReturn_t nvmlDeviceGetMigMode(nvmlDevice_t device, unsigned *current, unsigned *pending) {
     ENTER(is_device(device) && !device->slice && current && pending);
     ANSWER(current, *pending = machine->mig);
 }
 
-nvmlReturn_t nvmlDeviceIsMigDeviceHandle(nvmlDevice_t device, unsigned *answer)
-{
+nvmlReturn_t nvmlDeviceIsMigDeviceHandle(nvmlDevice_t device, unsigned *answer) {
     ENTER(is_device(device) && answer);
     ANSWER(answer, device->slice);
 }
 
-nvmlReturn_t nvmlDeviceGetMaxMigDeviceCount(nvmlDevice_t device, unsigned *count)
-{
+nvmlReturn_t nvmlDeviceGetMaxMigDeviceCount(nvmlDevice_t device, unsigned *count) {
     ENTER(is_device(device) && count);
     ANSWER(count, machine->mig);
 }
 
 nvmlReturn_t nvmlDeviceGetMigDeviceHandleByIndex(nvmlDevice_t device, unsigned index,
-                                                 nvmlDevice_t *slice)
-{
+                                                 nvmlDevice_t *slice) {
     ENTER(is_device(device) && slice);
     REQUIRE(index < machine->mig, NVML_ERROR_NOT_FOUND);
     ANSWER(slice, &handles[1][device->card]);
 }
 
-nvmlReturn_t nvmlDeviceGetDeviceHandleFromMigDeviceHandle(nvmlDevice_t slice, nvmlDevice_t *device)
-{
+nvmlReturn_t nvmlDeviceGetDeviceHandleFromMigDeviceHandle(nvmlDevice_t slice,
+                                                          nvmlDevice_t *device) {
     ENTER(is_device(slice) && slice->slice && device);
     ANSWER(device, &handles[0][slice->card]);
 }
 
 /* Memory and processes */
 
-static nvmlReturn_t read_memory(nvmlDevice_t device, nvmlMemory_v2_t *memory)
-{
+static nvmlReturn_t read_memory(nvmlDevice_t device, nvmlMemory_v2_t *memory) {
     REQUIRE(!machine->integrated, NVML_ERROR_NOT_SUPPORTED);
     REQUIRE(device->slice == machine->mig, NVML_ERROR_NO_PERMISSION);
     memory->reserved = machine->reserve;
@@ -260,15 +228,13 @@ static nvmlReturn_t read_memory(nvmlDevice_t device, nvmlMemory_v2_t *memory)
     return NVML_SUCCESS;
 }
 
-nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *memory)
-{
+nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *memory) {
     ENTER(is_device(device) && memory);
     REQUIRE(memory->version == nvmlMemory_v2, NVML_ERROR_ARGUMENT_VERSION_MISMATCH);
     return read_memory(device, memory);
 }
 
-nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory)
-{
+nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory) {
     ENTER(is_device(device) && memory);
     nvmlMemory_v2_t v2;
     nvmlReturn_t result = read_memory(device, &v2);
@@ -279,8 +245,7 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory)
 
 /* The first version's entry is a prefix of the later ones'. */
 static nvmlReturn_t list_processes(nvmlDevice_t device, unsigned *count, void *entries,
-                                   size_t entry_size)
-{
+                                   size_t entry_size) {
     ENTER(is_device(device) && count && (entries || !*count));
     REQUIRE(device->slice == machine->mig, NVML_ERROR_NO_PERMISSION);
     struct usage *list = malloc(MAX_HOLDERS * sizeof *list);
@@ -300,27 +265,23 @@ static nvmlReturn_t list_processes(nvmlDevice_t device, unsigned *count, void *e
     return *count <= room ? NVML_SUCCESS : NVML_ERROR_INSUFFICIENT_SIZE;
 }
 
-static nvmlReturn_t list_nothing(nvmlDevice_t device, unsigned *count)
-{
+static nvmlReturn_t list_nothing(nvmlDevice_t device, unsigned *count) {
     ENTER(is_device(device) && count);
     ANSWER(count, 0);
 }
 
-#define PROCESS_LISTS(version, entry)                                                           \
-    nvmlReturn_t nvmlDeviceGetComputeRunningProcesses##version(nvmlDevice_t device,             \
-                                                               unsigned *count, entry *list)    \
-    {                                                                                           \
-        return list_processes(device, count, list, sizeof *list);                               \
-    }                                                                                           \
-    nvmlReturn_t nvmlDeviceGetGraphicsRunningProcesses##version(nvmlDevice_t device,            \
-                                                                unsigned *count, entry *list)   \
-    {                                                                                           \
-        return list_nothing(device, count);                                                     \
-    }                                                                                           \
-    nvmlReturn_t nvmlDeviceGetMPSComputeRunningProcesses##version(nvmlDevice_t device,          \
-                                                                  unsigned *count, entry *list) \
-    {                                                                                           \
-        return list_nothing(device, count);                                                     \
+#define PROCESS_LISTS(version, entry)                                                             \
+    nvmlReturn_t nvmlDeviceGetComputeRunningProcesses##version(nvmlDevice_t device,               \
+                                                               unsigned *count, entry *list) {    \
+        return list_processes(device, count, list, sizeof *list);                                 \
+    }                                                                                             \
+    nvmlReturn_t nvmlDeviceGetGraphicsRunningProcesses##version(nvmlDevice_t device,              \
+                                                                unsigned *count, entry *list) {   \
+        return list_nothing(device, count);                                                       \
+    }                                                                                             \
+    nvmlReturn_t nvmlDeviceGetMPSComputeRunningProcesses##version(nvmlDevice_t device,            \
+                                                                  unsigned *count, entry *list) { \
+        return list_nothing(device, count);                                                       \
     }
 
 PROCESS_LISTS(, nvmlProcessInfo_v1_t)

@@ -1,15 +1,13 @@
 /* Devices and their properties. */
 #include "runtime.h"
 
-cudaError_t cudaGetDeviceCount(int *count)
-{
+cudaError_t cudaGetDeviceCount(int *count) {
     VALID(count);
     *count = 0;
     FORWARD(cuDeviceGetCount(count));
 }
 
-cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int device)
-{
+cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int device) {
     VALID(properties);
     TRY(start_driver());
     *properties = (struct cudaDeviceProp){0};
@@ -62,48 +60,39 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int devic
     return cudaSuccess;
 }
 
-cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, int device)
-{
+cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, int device) {
     FORWARD(cuDeviceGetAttribute(value, (CUdevice_attribute)attribute, device));
 }
 
-cudaError_t cudaDeviceGetPCIBusId(char *id, int length, int device)
-{
+cudaError_t cudaDeviceGetPCIBusId(char *id, int length, int device) {
     FORWARD(cuDeviceGetPCIBusId(id, length, device));
 }
-cudaError_t cudaDeviceGetByPCIBusId(int *device, const char *id)
-{
+cudaError_t cudaDeviceGetByPCIBusId(int *device, const char *id) {
     FORWARD(cuDeviceGetByPCIBusId(device, id));
 }
 cudaError_t cudaDeviceSynchronize(void) { IN_CONTEXT(cuCtxSynchronize()); }
-cudaError_t cudaDeviceSetLimit(enum cudaLimit limit, size_t value)
-{
+cudaError_t cudaDeviceSetLimit(enum cudaLimit limit, size_t value) {
     IN_CONTEXT(cuCtxSetLimit((CUlimit)limit, value));
 }
-cudaError_t cudaDeviceGetLimit(size_t *value, enum cudaLimit limit)
-{
+cudaError_t cudaDeviceGetLimit(size_t *value, enum cudaLimit limit) {
     IN_CONTEXT(cuCtxGetLimit(value, (CUlimit)limit));
 }
 
-cudaError_t cudaDeviceGetStreamPriorityRange(int *least, int *greatest)
-{
+cudaError_t cudaDeviceGetStreamPriorityRange(int *least, int *greatest) {
     IN_CONTEXT(cuCtxGetStreamPriorityRange(least, greatest));
 }
 
-cudaError_t cudaDeviceCanAccessPeer(int *answer, int device, int peer)
-{
+cudaError_t cudaDeviceCanAccessPeer(int *answer, int device, int peer) {
     FORWARD(cuDeviceCanAccessPeer(answer, device, peer));
 }
 
-cudaError_t cudaDeviceEnablePeerAccess(int device, unsigned flags)
-{
+cudaError_t cudaDeviceEnablePeerAccess(int device, unsigned flags) {
     CUcontext peer;
     TRY(primary_context(device, &peer));
     IN_CONTEXT(cuCtxEnablePeerAccess(peer, flags));
 }
 
-cudaError_t cudaDeviceDisablePeerAccess(int device)
-{
+cudaError_t cudaDeviceDisablePeerAccess(int device) {
     CUcontext peer;
     TRY(primary_context(device, &peer));
     IN_CONTEXT(cuCtxDisablePeerAccess(peer));

@@ -11,16 +11,14 @@ static struct {
 
 static CUkernel built_in;
 
-static void load_built_in(void)
-{
+static void load_built_in(void) {
     CUlibrary library;
     if (driver.cuLibraryLoadData(&library, &wrapper, NULL, NULL, 0, NULL, NULL, 0) == CUDA_SUCCESS)
         driver.cuLibraryGetKernel(&built_in, library, "built_in");
 }
 
 /* Programs name a kernel by its host function's address, or by a handle from a library. */
-static CUfunction kernel_for(const void *function)
-{
+static CUfunction kernel_for(const void *function) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     if (driver.cuKernelGetName(&(const char *){NULL}, (CUkernel)function) == CUDA_SUCCESS)
         return (CUfunction)function;
@@ -29,28 +27,25 @@ static CUfunction kernel_for(const void *function)
 }
 
 cudaError_t cudaLaunchKernel(const void *function, dim3 grid, dim3 block, void **arguments,
-                             size_t shared_bytes, cudaStream_t stream)
-{
+                             size_t shared_bytes, cudaStream_t stream) {
     IN_CONTEXT(cuLaunchKernel(kernel_for(function), grid.x, grid.y, grid.z, block.x, block.y,
                               block.z, shared_bytes, stream, arguments, NULL));
 }
 
 cudaError_t cudaLaunchCooperativeKernel(const void *function, dim3 grid, dim3 block,
-                                        void **arguments, size_t shared_bytes, cudaStream_t stream)
-{
+                                        void **arguments, size_t shared_bytes,
+                                        cudaStream_t stream) {
     return cudaLaunchKernel(function, grid, block, arguments, shared_bytes, stream);
 }
 
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *config, const void *function,
-                                void **arguments)
-{
+                                void **arguments) {
     VALID(config);
     return cudaLaunchKernel(function, config->gridDim, config->blockDim, arguments,
                             config->dynamicSmemBytes, config->stream);
 }
 
-cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *attributes, const void *function)
-{
+cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *attributes, const void *function) {
     VALID(attributes);
     TRY(start_context());
     *attributes = (struct cudaFuncAttributes){0};
@@ -68,15 +63,13 @@ cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *attributes, const v
 cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *blocks,
                                                                    const void *function,
                                                                    int threads, size_t shared_bytes,
-                                                                   unsigned flags)
-{
+                                                                   unsigned flags) {
     IN_CONTEXT(cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(blocks, kernel_for(function),
                                                                     threads, shared_bytes, flags));
 }
 
 cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, const void *function,
-                                                          int threads, size_t shared_bytes)
-{
+                                                          int threads, size_t shared_bytes) {
     return cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(blocks, function, threads,
                                                                   shared_bytes, 0);
 }
@@ -84,14 +77,12 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, const voi
 cudaError_t cudaLibraryLoadData(cudaLibrary_t *library, const void *code,
                                 enum cudaJitOption *jit_options, void **jit_values,
                                 unsigned jit_count, enum cudaLibraryOption *options, void **values,
-                                unsigned count)
-{
+                                unsigned count) {
     FORWARD(cuLibraryLoadData(library, code, (CUjit_option *)jit_options, jit_values, jit_count,
                               (CUlibraryOption *)options, values, count));
 }
 
-cudaError_t cudaLibraryGetKernel(cudaKernel_t *kernel, cudaLibrary_t library, const char *name)
-{
+cudaError_t cudaLibraryGetKernel(cudaKernel_t *kernel, cudaLibrary_t library, const char *name) {
     FORWARD(cuLibraryGetKernel(kernel, library, name));
 }
 
@@ -113,16 +104,14 @@ static _Thread_local int depth;
 EXPORT void **__cudaRegisterFatBinary(void *fat_binary) { return fat_binary; }
 
 EXPORT unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared_bytes,
-                                            cudaStream_t stream)
-{
+                                            cudaStream_t stream) {
     VALID(depth < MAX_NESTED_LAUNCHES);
     configurations[depth++] = (struct configuration){grid, block, shared_bytes, stream};
     return cudaSuccess;
 }
 
 EXPORT cudaError_t __cudaPopCallConfiguration(dim3 *grid, dim3 *block, size_t *shared_bytes,
-                                              cudaStream_t *stream)
-{
+                                              cudaStream_t *stream) {
     TRY(depth ? cudaSuccess : cudaErrorMissingConfiguration);
     const struct configuration *top = &configurations[--depth];
     *grid = top->grid;
@@ -132,28 +121,24 @@ EXPORT cudaError_t __cudaPopCallConfiguration(dim3 *grid, dim3 *block, size_t *s
     return cudaSuccess;
 }
 
-cudaError_t cudaGetKernel(cudaKernel_t *kernel, const void *function)
-{
+cudaError_t cudaGetKernel(cudaKernel_t *kernel, const void *function) {
     VALID(kernel);
     *kernel = (cudaKernel_t)function;
     return cudaSuccess;
 }
 
-EXPORT cudaError_t __cudaGetKernel(cudaKernel_t *kernel, const void *function)
-{
+EXPORT cudaError_t __cudaGetKernel(cudaKernel_t *kernel, const void *function) {
     return cudaGetKernel(kernel, function);
 }
 
 EXPORT cudaError_t __cudaLaunchKernel(cudaKernel_t kernel, dim3 grid, dim3 block, void **arguments,
-                                      size_t shared_bytes, cudaStream_t stream)
-{
+                                      size_t shared_bytes, cudaStream_t stream) {
     return cudaLaunchKernel(kernel, grid, block, arguments, shared_bytes, stream);
 }
 
 EXPORT cudaError_t __cudaLaunchKernel_ptsz(cudaKernel_t kernel, dim3 grid, dim3 block,
                                            void **arguments, size_t shared_bytes,
-                                           cudaStream_t stream)
-{
+                                           cudaStream_t stream) {
     return cudaLaunchKernel(kernel, grid, block, arguments, shared_bytes,
                             stream ? stream : cudaStreamPerThread);
 }

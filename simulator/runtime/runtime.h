@@ -33,11 +33,10 @@ int start_context(void); /* gives the thread a context if it has none */
 int primary_context(int device, CUcontext *);
 cudaError_t remember(int result); /* for cudaGetLastError */
 
-#define TRY(call)                      \
-    do {                               \
-        int failure_ = (call);         \
-        if (failure_)                  \
-            return remember(failure_); \
+#define TRY(call)                                \
+    do {                                         \
+        int failure_ = (call);                   \
+        if (failure_) return remember(failure_); \
     } while (0)
 
 #define VALID(condition) TRY((condition) ? cudaSuccess : cudaErrorInvalidValue)

@@ -10,14 +10,11 @@
 static CUcontext context;
 static _Atomic int stopping;
 
-static void check(CUresult result)
-{
-    if (result != CUDA_SUCCESS)
-        abort();
+static void check(CUresult result) {
+    if (result != CUDA_SUCCESS) abort();
 }
 
-static void *churn(void *unused)
-{
+static void *churn(void *unused) {
     CUmemAllocationProp properties = {.type = CU_MEM_ALLOCATION_TYPE_PINNED,
                                       .location.type = CU_MEM_LOCATION_TYPE_DEVICE};
     check(cuCtxSetCurrent(context));
@@ -37,18 +34,15 @@ static void *churn(void *unused)
     return unused;
 }
 
-int main(int argc, char **argv)
-{
+int main(int argc, char **argv) {
     pthread_t threads[16];
     int count = argc > 1 ? atoi(argv[1]) : 0;
     check(cuInit(0));
     check(cuDevicePrimaryCtxRetain(&context, 0));
-    for (int i = 0; i < count; i++)
-        pthread_create(&threads[i], NULL, churn, NULL);
+    for (int i = 0; i < count; i++) pthread_create(&threads[i], NULL, churn, NULL);
     puts("started");
     fflush(stdout);
     getchar();
     stopping = 1;
-    for (int i = 0; i < count; i++)
-        pthread_join(threads[i], NULL);
+    for (int i = 0; i < count; i++) pthread_join(threads[i], NULL);
 }
