@@ -53,7 +53,7 @@ def against_python(pythons: tuple[Path, Path], *arguments: str) -> dict[str, flo
     """Median seconds for `rayquota ARGUMENTS`, or with none for `python -c pass` beside it."""
     empty, ours = pythons
     command: Command = [ours, ours.with_name("rayquota"), *arguments]
-    commands = {
+    commands: dict[str, Command] = {
         "bare": [empty, "-c", "pass"],
         "rayquota": command if arguments else [ours, "-c", "pass"],
     }

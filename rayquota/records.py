@@ -63,7 +63,7 @@ class Refusal(TypedDict):
 
     time: float
     cause: Literal["quota", "card", "promise", "foreign"]
-    """Over the limit; refused by the driver; no room to promise; or not one of the quota's cards."""
+    """Over the limit; refused by the driver; no room to promise; or not the quota's card."""
     recovered: float | None
     """When the process's next request there succeeded, if that was no smaller."""
     pid: int

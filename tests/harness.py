@@ -23,6 +23,18 @@ HEADERS = next(
     folder for entry in sys.path if (folder := Path(entry, "nvidia/cu13/include")).is_dir()
 )
 
+TORCH = """
+    import torch
+    def take(size):
+        return torch.empty(size, dtype=torch.uint8, device="cuda")
+    def fits(size):
+        try:
+            take(size)
+        except torch.OutOfMemoryError:
+            return False
+        return True
+"""
+
 
 def eventually(condition):
     """Wait until `condition()` is true, and return it."""

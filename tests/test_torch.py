@@ -1,28 +1,17 @@
 """Unmodified PyTorch under a quota."""
 
 import pytest
-from harness import GiB, MiB
+from harness import TORCH, GiB, MiB
 
 pytestmark = pytest.mark.one_card
 
 ALLOCATORS = ["backend:native", "expandable_segments:True", "backend:cudaMallocAsync"]
-PRELUDE = """
-    import torch
-    def take(size):
-        return torch.empty(size, dtype=torch.uint8, device="cuda")
-    def fits(size):
-        try:
-            take(size)
-        except torch.OutOfMemoryError:
-            return False
-        return True
-"""
 
 
 @pytest.mark.parametrize("allocator", ALLOCATORS)
 def test_each_allocator_is_held_to_the_limit(node, allocator):
     member = node.member(6 * GiB, context=False, PYTORCH_CUDA_ALLOC_CONF=allocator)
-    member(PRELUDE)
+    member(TORCH)
     assert member("held = take(3 * GiB); torch.cuda.mem_get_info()[1]") == 6 * GiB
     assert member("torch.cuda.get_device_properties(0).total_memory") == 6 * GiB
     assert 3 * GiB < member.used() < 4.5 * GiB

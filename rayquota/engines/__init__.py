@@ -1,7 +1,7 @@
 """One call each to run vLLM or xDiT on Ray, on a share of distinct cards.
 
 The engines are imported only in the actors, so install them where the cards are:
-`pip install 'rayquota[vllm]'` or `pip install 'rayquota[xfuser]'`.
+`pip install '.[vllm]'` or `pip install '.[xfuser]'`.
 """
 
 from rayquota.engines.vllm import VllmEngine, launch_vllm

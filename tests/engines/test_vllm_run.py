@@ -86,7 +86,7 @@ def quota_named(node, name):
     return named(node.status()["quotas"], name)
 
 
-def test_case_b_engines_that_start_together_get_the_cache_they_get_alone(simulate, llama, report):
+def test_engines_that_start_together_get_the_cache_they_get_alone(simulate, llama, report):
     node = simulate("1x80GiB", context_cost=CONTEXT)
     engines = engines_on(node, llama, [under_run("--gpu-memory", "24GiB")] * 3)
     alone, seconds_alone = engines[0]("start(enforce_eager=True)")
@@ -103,7 +103,7 @@ def test_case_b_engines_that_start_together_get_the_cache_they_get_alone(simulat
     assert neighbour.card()["refusals"] == 0
 
 
-def test_case_b_without_quotas_their_caches_depend_on_each_other(simulate, llama, report):
+def test_without_quotas_their_caches_depend_on_each_other(simulate, llama, report):
     node = simulate("1x80GiB", context_cost=CONTEXT)
     engines = engines_on(node, llama, [()] * 3)
     start = "start(enforce_eager=True, gpu_memory_utilization=0.3)"
@@ -126,7 +126,7 @@ def test_case_b_without_quotas_their_caches_depend_on_each_other(simulate, llama
     assert together != [gib(alone)] * 3
 
 
-def test_case_c_a_killed_server_returns_in_its_quota_past_its_orphan(simulate, llama, report):
+def test_a_killed_server_returns_in_its_quota_past_its_orphan(simulate, llama, report):
     node = simulate("1x24GiB", context_cost=CONTEXT)
     neighbour = node.member(8 * GiB)
     neighbour("held = cu.plain(5 * GiB)")

@@ -1,4 +1,4 @@
-"""Case A with real xfuser: two Ulysses ranks of FLUX, each charged on its own card."""
+"""Real xfuser: two Ulysses ranks of FLUX, each charged on its own card."""
 
 import json
 import os
@@ -32,7 +32,7 @@ def torchrun():
     [(lambda: [sys.executable], ["cuda:0", "cuda:0"]), (torchrun, ["cuda:0", "cuda:1"])],
     ids=["ray actors", "torchrun"],
 )
-def test_case_a_under_run(simulate, flux, report, launcher, devices):
+def test_ranks_under_run(simulate, flux, report, launcher, devices):
     node = simulate(CARDS, context_cost=300 * MiB)
     began = time.monotonic()
     command = [*launcher(), ROOT / "tests/engines/ulysses.py", flux]
@@ -75,7 +75,7 @@ def quota():
     return named(rayquota.status()["nodes"][0]["quotas"], "flux")
 
 
-def test_case_a_through_the_launcher(simulator, flux, report):
+def test_ranks_through_the_launcher(simulator, flux, report):
     began = time.monotonic()
     with launch(flux) as pipeline:
         (image,) = pipeline.generate("a", num_inference_steps=1, **SMALL)

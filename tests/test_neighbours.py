@@ -1,32 +1,20 @@
 """Two failures that vLLM's users reported, replayed with torch. tests/engines uses vLLM itself.
 
-B: engines that started together on one card counted each other's memory as their own.
-C: one oversized request left an engine failing until someone restarted it.
+Engines that started together on one card counted each other's memory as their own.
+One oversized request left an engine failing until someone restarted it.
 """
 
 import os
 import signal
 import sys
 
-from harness import GiB, MiB, eventually
+from harness import TORCH, GiB, MiB, eventually
 
 from rayquota import records
 
 CONTEXT = 300 * MiB
 WEIGHTS = 14 * GiB
-ENGINE = """
-    import torch
-
-    def take(size):
-        return torch.empty(size, dtype=torch.uint8, device="cuda")
-
-    def fits(size):
-        try:
-            take(size)
-        except torch.OutOfMemoryError:
-            return False
-        return True
-
+ENGINE = f"""{TORCH}
     def free():
         return torch.cuda.mem_get_info()[0]
 """
@@ -36,7 +24,7 @@ LOAD = f"weights = take({WEIGHTS})"
 SIZE_CACHE = "size = 23 * GiB - (before - free()); size"
 
 
-def test_case_b_each_engine_gets_the_cache_that_it_gets_alone(simulate):
+def test_each_engine_gets_the_cache_that_it_gets_alone(simulate):
     node = simulate("1x80GiB", context_cost=CONTEXT)
     engines = [node.member(24 * GiB, context=False) for _ in range(3)]
     for engine in engines:
@@ -60,7 +48,7 @@ def test_case_b_each_engine_gets_the_cache_that_it_gets_alone(simulate):
         assert engine.used() == CONTEXT + WEIGHTS + alone
 
 
-def test_case_b_with_no_quotas_the_cache_is_negative(simulate):
+def test_with_no_quotas_the_cache_is_negative(simulate):
     node = simulate("1x80GiB", context_cost=CONTEXT)
     engine = node.process()
     engine(ENGINE)
@@ -69,7 +57,7 @@ def test_case_b_with_no_quotas_the_cache_is_negative(simulate):
     assert engine(SIZE_CACHE) < 0
 
 
-def test_case_c_a_refusal_leaves_no_trace_and_a_killed_engine_returns(simulate):
+def test_a_refusal_leaves_no_trace_and_a_killed_engine_returns(simulate):
     node = simulate("1x24GiB", context_cost=CONTEXT)
     neighbour = node.member(8 * GiB)
     neighbour("held = cu.plain(5 * GiB)")
