@@ -44,7 +44,7 @@ def _calls(environments: Environments) -> Rows:
     limiters = [name for name in environments if name != "bare"]
     yield "Call", "Bare", *limiters, *(f"{name}, instructions" for name in limiters)
     for call, title in _CALLS.items():
-        times = driver.per_call(environments, call)
+        (times,) = driver.per_call(environments, call)
         counts = _added(driver.instructions(environments, call), "") or ["no valgrind"] * len(
             limiters
         )
@@ -53,11 +53,11 @@ def _calls(environments: Environments) -> Rows:
 
 def _growth(environments: Environments) -> Rows:
     yield "Allocate and free 2 MiB, with", *environments
-    for live in 0, 10_000, 100_000:
-        times = driver.per_call(environments, "plain", live=live)
+    lives = 0, 10_000, 100_000
+    for live, times in zip(lives, driver.per_call(environments, "plain", lives), strict=True):
         yield f"{live:,} live allocations", *(_time(ns / 1e9) for ns in times.values())
     for title, crowd in ("8 threads", (8, 1)), ("64 processes", (1, 64)):
-        times = driver.per_call(environments, "plain", 0, *crowd)
+        (times,) = driver.per_call(environments, "plain", (0,), *crowd)
         yield title, *(f"{1e9 / ns:,.0f}/s ({times['bare'] / ns:.2g}×)" for ns in times.values())
 
 

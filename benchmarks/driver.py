@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import shutil
 import subprocess
@@ -70,19 +71,29 @@ def require_limits(environments: Environments) -> None:
 
 
 def per_call(
-    environments: Environments, call: str, live: int = 0, threads: int = 1, processes: int = 1
-) -> dict[str, float]:
-    """The median wall-clock nanoseconds per call, over all threads and processes together."""
+    environments: Environments,
+    call: str,
+    lives: Sequence[int] = (0,),
+    threads: int = 1,
+    processes: int = 1,
+) -> list[dict[str, float]]:
+    """For each count of live allocations, the median wall-clock nanoseconds per call.
+
+    That is over all threads and processes together.
+    """
     workers = threads * processes
     with ExitStack() as stack:
         crowds = {}
-        for name, environ in environments.items():
+        for live, (name, environ) in itertools.product(lives, environments.items()):
             with _started(environ, call, 200, live) as trial:
                 each = min(_round(trial), _round(trial)) / 200
             count = max(int(_ROUND_NS * min(workers, 10) / each / workers), 20)
             crowd = stack.enter_context(_started(environ, call, count, live, threads, processes))
-            crowds[name] = crowd, count * workers
-        return medians(crowds, lambda entry: _round(entry[0]) / entry[1], 21 if workers == 1 else 5)
+            crowds[f"{name} {live}"] = crowd, count * workers
+        times = medians(
+            crowds, lambda entry: _round(entry[0]) / entry[1], 31 if workers == 1 else 5
+        )
+    return [{name: times[f"{name} {live}"] for name in environments} for live in lives]
 
 
 def instructions(environments: Environments, call: str) -> dict[str, float]:
