@@ -9,7 +9,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 import ray
-from ray.util import placement_group_table, remove_placement_group
+from ray.util import placement_group_table
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -105,7 +105,7 @@ class Group:
     def close(self) -> None:
         """End the group's actors and free its cards."""
         if ray.is_initialized():
-            remove_placement_group(self._reserved)
+            reservations.remove(self._reserved)
 
     def __enter__(self) -> Self:
         return self

@@ -23,6 +23,7 @@ from rayquota.cluster.nodes import NODE_LABEL
 
 _GROUP_MARK = " group "
 _VERDICT_SECONDS = 5
+_REFUSED = ("NO_RESOURCES", "INFEASIBLE", "FAILED_TO_COMMIT_RESOURCES")
 
 
 class Reservation:
@@ -54,19 +55,10 @@ class Reservation:
     def reserve_now(self, *args: Any, **kwargs: Any) -> PlacementGroup | None:
         """Like `reserve`, but only if Ray finds room at its first attempt."""
         group = self.reserve(*args, **kwargs)
-        deadline = time.monotonic() + _VERDICT_SECONDS
-        while (record := placement_group_table(group))["state"] != "CREATED":
-            stats = record["stats"]
-            refused = stats["scheduling_attempt"] > 1 or stats["scheduling_state"] in (
-                "NO_RESOURCES",
-                "INFEASIBLE",
-                "FAILED_TO_COMMIT_RESOURCES",
-            )
-            if (refused and record["state"] == "PENDING") or time.monotonic() > deadline:
-                self.release(group)
-                return None
-            time.sleep(0.001)
-        return group
+        if _await_verdict(group):
+            return group
+        self.release(group)
+        return None
 
     def reserve_on(self, node: str, bundle: Mapping[str, float]) -> PlacementGroup | None:
         """One bundle on this node, if it has room now."""
@@ -74,7 +66,7 @@ class Reservation:
 
     def release(self, *groups: PlacementGroup) -> None:
         for group in groups:
-            remove_placement_group(group)
+            remove(group)
             self._held.discard(group)
 
     def release_all(self, *, but: PlacementGroup | None = None) -> None:
@@ -88,6 +80,26 @@ class Reservation:
     def cancel(self) -> None:
         self.release_all()
         private.store_delete(self.key)
+
+
+def _await_verdict(group: PlacementGroup) -> bool:
+    """Wait until Ray has placed the group, or has tried and is resting. Returns if it is placed."""
+    deadline = time.monotonic() + _VERDICT_SECONDS
+    while (record := placement_group_table(group)).get("state") not in ("CREATED", "REMOVED", None):
+        stats = record["stats"]
+        resting = stats["scheduling_state"] in _REFUSED or (
+            stats["scheduling_state"] == "QUEUED" and stats["scheduling_attempt"] > 1
+        )
+        if (resting and record["state"] != "PREPARED") or time.monotonic() > deadline:
+            break
+        time.sleep(0.001)
+    return bool(record.get("state") == "CREATED")
+
+
+def remove(group: PlacementGroup) -> None:
+    """Remove a placement group, but not while Ray is placing it: its node would lose the bundle."""
+    _await_verdict(group)
+    remove_placement_group(group)
 
 
 def prefix(job: str) -> str:

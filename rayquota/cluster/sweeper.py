@@ -17,7 +17,7 @@ import time
 from typing import Any
 
 import ray
-from ray.util import placement_group_table, remove_placement_group
+from ray.util import placement_group_table
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -120,7 +120,7 @@ def _remove(key: str, record: dict[str, Any]) -> None:
         table = placement_group_table()
         groups = [group for group, entry in table.items() if entry["name"].startswith(key)]
     for group in groups:
-        remove_placement_group(_by_id(group))
+        reservations.remove(_by_id(group))
     private.store_put(_LAST_REMOVED, key)
     private.store_delete(key)
 

@@ -75,8 +75,9 @@ def test_a_restarted_actor_is_limited_afresh(keep):
 def test_get_if_exists_reserves_once_and_a_taken_name_reserves_nothing(keep):
     named = Limited.options(name="cost $HOME", get_if_exists=True)
     assert keep(named.remote()) == named.remote()
-    with pytest.raises(ValueError, match="already taken"):
-        Limited.options(name="cost $HOME").remote()
+    for _ in range(200):  # Ray loses a bundle that is removed in the instant that it places it.
+        with pytest.raises(ValueError, match="already taken"):
+            Limited.options(name="cost $HOME").remote()
     assert len(reserved()) == 1
     assert run(named.remote(), rayquota.usage)["name"] == "cost $HOME"
 
