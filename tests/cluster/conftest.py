@@ -16,3 +16,13 @@ def keep(cluster):
     for actor in actors:
         ray.kill(actor)
     until_idle()
+
+
+@pytest.fixture
+def told(monkeypatch):
+    """Whether Ray has shown the driver some text. Under capfd, a late line kills Ray's printer."""
+    lines = []
+    monkeypatch.setattr(
+        "ray._private.worker.print_worker_logs", lambda batch, *_: lines.extend(batch["lines"])
+    )
+    return lambda text: any(text in line for line in lines)

@@ -58,7 +58,7 @@ def touch(path):
     return ray.remote(max_retries=0)(lambda: Path(path).touch())
 
 
-def test_a_node_without_rayquota_runs_nothing(cluster, bare_node, tmp_path, capfd):
+def test_a_node_without_rayquota_runs_nothing(cluster, bare_node, tmp_path, told):
     ran = tmp_path / "ran"
 
     @ray.remote
@@ -74,7 +74,7 @@ def test_a_node_without_rayquota_runs_nothing(cluster, bare_node, tmp_path, capf
 
     with pytest.raises(ray.exceptions.WorkerCrashedError):
         get(touch(ran).options(**options).remote())
-    eventually(lambda: "No module named 'rayquota'" in "".join(capfd.readouterr()))
+    eventually(lambda: told("No module named 'rayquota'"))
     assert not ran.exists()
 
     with pytest.raises(rayquota.CardError, match="isn't installed on node"):
@@ -127,7 +127,7 @@ def test_a_ray_whose_hook_has_moved_stops_the_worker(cluster, tmp_path, change, 
         run(Limited.options(runtime_env=moved).remote(), int)
 
 
-def test_a_lost_node_ends_its_group_and_a_restartable_actor_moves(cluster, add_node, capfd):
+def test_a_lost_node_ends_its_group_and_a_restartable_actor_moves(cluster, add_node, told):
     doomed = add_node("1x24GiB", env=IMPORTS)
     actor = Limited.options(max_restarts=1, max_task_retries=-1).remote()
     assert node_of(actor) == doomed.id
@@ -141,7 +141,7 @@ def test_a_lost_node_ends_its_group_and_a_restartable_actor_moves(cluster, add_n
         eventually(lambda: run(ranks[cluster.nodes[0].id], int))
     with pytest.raises(rayquota.RayquotaError, match="'pair' has ended because it lost node"):
         group.options(0)
-    eventually(lambda: "lost node" in "".join(capfd.readouterr()))
+    eventually(lambda: told("lost node"))
     ray.kill(actor)
     eventually(lambda: not reserved())
 

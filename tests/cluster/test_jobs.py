@@ -82,7 +82,7 @@ def test_fractions_are_enforced_and_no_gpu_gets_none(cluster, init):
     assert [get(task.options(num_gpus=n).remote()) for n in (0.125, 0.5)] == [[6 * GiB], [24 * GiB]]
 
 
-def test_a_worker_handed_another_card_exits_rather_than_use_the_old_one(cluster, init, capfd):
+def test_a_worker_handed_another_card_exits_rather_than_use_the_old_one(cluster, init, told):
     init(rayquota.runtime_env("10GiB"))
     task = ray.remote(num_gpus=0.6, max_calls=0)(lambda: (os.getpid(), tenants.card()))
     first = get(task.remote())
@@ -91,7 +91,7 @@ def test_a_worker_handed_another_card_exits_rather_than_use_the_old_one(cluster,
     second = get(task.remote())
     assert [first[1], second[1]] == cluster.nodes[1].simulator.uuids
     assert first[0] != second[0]
-    eventually(lambda: "gave it another card" in "".join(capfd.readouterr()))
+    eventually(lambda: told("gave it another card"))
 
 
 @pytest.mark.parametrize("hook", ["cluster.tenants.setup_hook", tenants.setup_hook])
