@@ -1,36 +1,53 @@
 // What happens to a request that doesn't fit at the first try.
 #include "claim.h"
 
-#include "pool.h"
-
 // Requests in flight may fail, or take less than they reserved. They get this long to settle.
 #define PATIENCE (200 * MILLISECOND)
 
-static uint64_t need(const struct claim *claim, uint64_t most) {
-    if (!claim->least || (claim->pool && claim->pool->overgrown)) return most;
-    return least_of(claim->least(claim), most);
+enum company { ALONE, WITH_OTHERS };  // whether to count this process's requests in flight
+
+// With the lock held: the least that the request could add to the charge.
+static uint64_t need(const struct claim *claim, enum company company) {
+    const struct pool *pool = claim->pool;
+    if (!claim->reusable || (pool && pool->overgrown)) return claim->most;
+    uint64_t wanted = claim->requested, paid = claim->reusable(claim);
+    if (company == WITH_OTHERS) {
+        wanted = plus(wanted, pool ? pool->wanted : claim->device->gaps_wanted);
+        paid += pool ? pool->reserved : 0;
+    }
+    uint64_t unit = pool ? pool->step : claim->device->page;
+    return least_of(round_up(minus(wanted, paid), unit), claim->most);
+}
+
+static bool try_least(struct claim *claim) {
+    if (claim->pool)
+        pool_read_and_lock(claim->pool);
+    else
+        lock();
+    bool fits = claim_try(claim, need(claim, WITH_OTHERS));
+    unlock();
+    return fits;
 }
 
 // How far the request is from fitting, were nothing in flight.
-static uint64_t shortfall(const struct claim *claim, uint64_t most) {
-    uint64_t bytes = need(claim, most);
+static uint64_t shortfall(const struct claim *claim) {
     lock();
     hold_reap(&member.hold);
     uint64_t room = minus(claim->device->limit, claim->device->card->used);
+    uint64_t bytes = minus(need(claim, ALONE), room);
     unlock();
-    return minus(bytes, room);
+    return bytes;
 }
 
-COLD CUresult claim_insist(struct claim *claim, uint64_t most) {
-    if (claim->least && claim_try(claim, need(claim, most))) return CUDA_SUCCESS;
+COLD CUresult claim_insist(struct claim *claim) {
+    if (claim->reusable && try_least(claim)) return CUDA_SUCCESS;
 
     device_refresh(claim->device);
-    pools_trim(claim->device, shortfall(claim, most), claim->pool);
+    pools_trim(claim->device, shortfall(claim), claim->pool);
 
     uint64_t deadline = nanoseconds(CLOCK_MONOTONIC) + PATIENCE;
-    while (!claim_try(claim, need(claim, most))) {
-        if (shortfall(claim, most) || nanoseconds(CLOCK_MONOTONIC) > deadline)
-            return claim_refuse(claim);
+    while (!try_least(claim)) {
+        if (shortfall(claim) || nanoseconds(CLOCK_MONOTONIC) > deadline) return claim_refuse(claim);
         nap(MILLISECOND / 10);
     }
     return CUDA_SUCCESS;

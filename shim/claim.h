@@ -3,19 +3,19 @@
 //     claim_open, claim_reserve  ->  the driver, with no lock held  ->  claim_settle or claim_fail
 #pragma once
 
-#include "device.h"
+#include "pool.h"
 
 struct claim {
     const char *call;
     uint64_t requested;
 
-    // Where the call may reuse memory that is already charged: the least that it could take.
-    uint64_t (*least)(const struct claim *claim);
+    // How much memory that is already charged the call might reuse. Called with the lock held.
+    uint64_t (*reusable)(const struct claim *claim);
     struct pool *pool;
     void *context;
 
     struct device *device;
-    uint64_t reserved;
+    uint64_t most, reserved;  // what it could take, and how much of that it has reserved
 };
 
 // Whether a hook that takes memory may simply call the driver.
@@ -36,29 +36,36 @@ static inline CUresult claim_open(struct claim *claim, int place) {
     return result;
 }
 
+// With the lock held: reserves `bytes` if they fit, which puts the claim in flight.
 static inline bool claim_try(struct claim *claim, uint64_t bytes) {
     struct device *device = claim->device;
-    lock();
-    struct card *card = device->card;
-    if (claim->requested > card->largest_request) card->largest_request = claim->requested;
-    if (device->limit == NO_LIMIT) bytes = least_of(bytes, card->capacity);
-    bool fits = bytes <= device_room(device);
-    if (fits) {
-        claim->reserved = bytes;
-        device->share->reserved += bytes;
-        card->reserved += bytes;
-        device->claimed += bytes;
-        device->busy++;
+    struct pool *pool = claim->pool;
+    if (bytes > device_room(device)) return false;
+    claim->reserved = bytes;
+    if (pool) {
+        pool->wanted += claim->requested;
+        pool->most += claim->most;
+        pool_reserve(pool, pool->reserved + bytes);
+    } else {
+        if (bytes < claim->most) device->gaps_wanted += claim->requested;
+        device_reserve(device, bytes);
     }
-    unlock();
-    return fits;
+    device->opened += claim->most;
+    device->busy++;
+    return true;
 }
 
-CUresult claim_insist(struct claim *claim, uint64_t most);
+CUresult claim_insist(struct claim *claim);
 
 // Reserves the most that the call could take or, failing that, the least.
 static inline CUresult claim_reserve(struct claim *claim, uint64_t most) {
-    return claim_try(claim, most) ? CUDA_SUCCESS : claim_insist(claim, most);
+    struct card *card = claim->device->card;
+    claim->most = claim->device->limit == NO_LIMIT ? least_of(most, card->capacity) : most;
+    lock();
+    if (claim->requested > card->largest_request) card->largest_request = claim->requested;
+    bool fits = claim_try(claim, claim->most);
+    unlock();
+    return fits ? CUDA_SUCCESS : claim_insist(claim);
 }
 
 // The driver refused: returns the reservation, and passes `result` on.
@@ -75,8 +82,16 @@ bool claim_fits_after_all(const struct claim *claim, uint64_t taken);
 
 static inline void claim_close(const struct claim *claim) {
     struct device *device = claim->device;
-    device->share->reserved = minus(device->share->reserved, claim->reserved);
-    device->card->reserved = minus(device->card->reserved, claim->reserved);
+    struct pool *pool = claim->pool;
+    if (pool) {
+        pool->wanted -= claim->requested;
+        pool->most -= claim->most;
+        pool_reserve(pool, pool->reserved);
+    } else {
+        if (claim->reserved < claim->most) device->gaps_wanted -= claim->requested;
+        device_unreserve(device, claim->reserved);
+    }
+    device->closed += claim->most;
     device->busy--;
 }
 

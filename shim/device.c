@@ -5,7 +5,6 @@
 #include <string.h>
 
 #include "hooks/hooks.h"
-#include "pool.h"
 
 PER_PROCESS struct device devices[MAX_DEVICES];
 PER_PROCESS _Atomic uint64_t admitted_devices;

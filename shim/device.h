@@ -28,7 +28,8 @@ struct device {
     unsigned busy;            // driver calls in flight that take or free memory
     unsigned contexts;        // besides the primary one
     uint32_t primary;         // the owner number of the primary context's allocations
-    uint64_t claimed;         // every byte ever reserved
+    uint64_t opened, closed;  // running totals of the most that each claim could take
+    uint64_t gaps_wanted;     // bytes in flight that count on the gaps in our pages
     uint64_t changes;         // how often our share has changed
     uint64_t reaped;          // the tick at which we last looked for dead members
     uint64_t seen;            // the card's free bytes plus the quota's use, when last reported
@@ -87,6 +88,16 @@ void device_reap_if_due(struct device *device);
 
 static inline uint64_t device_room(const struct device *device) {
     return minus(device->limit, plus(device->card->used, device->card->reserved));
+}
+
+static inline void device_reserve(struct device *device, uint64_t bytes) {
+    device->share->reserved += bytes;
+    device->card->reserved += bytes;
+}
+
+static inline void device_unreserve(struct device *device, uint64_t bytes) {
+    device->share->reserved = minus(device->share->reserved, bytes);
+    device->card->reserved = minus(device->card->reserved, bytes);
 }
 
 static inline void device_charge(struct device *device, uint64_t bytes) {

@@ -7,7 +7,6 @@
 
 #include "device.h"
 #include "hooks/hooks.h"
-#include "pool.h"
 
 // Routine measurements take at most a thousandth of the program's time.
 enum { REST_FACTOR = 1000 };
@@ -69,8 +68,8 @@ COLD void overhead_measure(struct device *device, bool new_context) {
 
     pools_refresh(device);
     lock();
-    const struct share before = *device->share;
-    uint64_t changes = device->changes, claimed = device->claimed;
+    uint64_t tracked = minus(device->share->used, device->share->overhead);
+    uint64_t changes = device->changes, closed = device->closed;
     bool quiet = !device->busy;
     unlock();
 
@@ -86,8 +85,7 @@ COLD void overhead_measure(struct device *device, bool new_context) {
     if (measured) {
         // Managed memory and calls in flight may or may not be in NVML's figure. Then it only
         // gives bounds, and the charge moves no further than they require.
-        uint64_t tracked = minus(before.used, before.overhead);
-        uint64_t low = minus(figure, tracked + before.reserved + (device->claimed - claimed));
+        uint64_t low = minus(figure, tracked + (device->opened - closed));
         uint64_t high = quiet && !device->busy && device->changes == changes
                             ? minus(figure + device->managed, tracked)
                             : UINT64_MAX;

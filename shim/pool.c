@@ -29,7 +29,8 @@ static struct pool *find_graphs(int ordinal) {
 
 static struct pool *find_unused(void) {
     EACH_POOL (pool)
-        if (pool->destroyed && !pool->charged && !pool->live && !pool->readers) return pool;
+        if (pool->destroyed && !pool->charged && !pool->live && !pool->most && !pool->readers)
+            return pool;
     struct pool *pool = calloc(1, sizeof *pool);
     if (pool) {
         pool->destroyed = true;
@@ -75,6 +76,19 @@ static uint64_t reserved_now(struct pool *pool) {
     return bytes;
 }
 
+// Growth comes out of the reservation. What the pool releases goes back in, as a request in flight
+// may have counted on it.
+static void resize(struct pool *pool, uint64_t bytes) {
+    uint64_t allowed = pool->charged + pool->reserved;
+    if (bytes > pool->charged)
+        device_charge(pool->device, bytes - pool->charged);
+    else
+        device_refund(pool->device, pool->charged - bytes);
+    pool->charged = bytes;
+    pool_reserve(pool, minus(allowed, bytes));
+    while (bytes % pool->step) pool->step /= 2;
+}
+
 void pool_read_and_lock(struct pool *pool) {
     uint64_t bytes;
     for (;; unlock()) {
@@ -84,38 +98,21 @@ void pool_read_and_lock(struct pool *pool) {
         if (version == pool->version || bytes == pool->charged) break;
     }
     store(pool->version, pool->version + 1);
-    if (bytes == pool->charged) return;
-    if (bytes > pool->charged)
-        device_charge(pool->device, bytes - pool->charged);
-    else
-        device_refund(pool->device, pool->charged - bytes);
-    pool->charged = bytes;
-    while (bytes % pool->step) pool->step /= 2;
-}
-
-// Our own threads' reservations are left out: what they took may be in the pool's charge already.
-bool pool_overdrawn(const struct claim *claim, uint64_t before) {
-    if (minus(claim->pool->charged, before) <= claim->reserved) return false;
+    bool unreserved = bytes > pool->charged + pool->reserved;
+    if (bytes != pool->charged) resize(pool, bytes);
+    if (!unreserved && !pool->overgrown) return;
     hold_reap(&member.hold);
-    const struct device *device = claim->device;
-    uint64_t in_flight = minus(device->card->reserved, device->share->reserved);
-    return claim->pool->overgrown = plus(device->card->used, in_flight) > device->limit;
+    const struct card *card = pool->device->card;
+    pool->overgrown = plus(card->used, card->reserved) > pool->device->limit;
 }
 
 void pool_refresh(struct pool *pool) {
     pool->readers++;
     if (pool->device) {
         pool_read_and_lock(pool);
-        const struct device *device = pool->device;
-        if (device->card->used <= device->limit) pool->overgrown = false;
         unlock();
     }
     pool->readers--;
-}
-
-uint64_t pool_spare(struct pool *pool) {
-    pool_refresh(pool);
-    return pool->destroyed ? 0 : minus(pool->charged, pool->live);
 }
 
 void pool_trim(struct pool *pool) {

@@ -2,7 +2,7 @@
 // A pool is charged for what it has reserved from the card, whether or not that is in use.
 #pragma once
 
-#include "claim.h"
+#include "device.h"
 
 struct pool {
     struct pool *next;  // pools are reused but never freed, so the list is read with no lock
@@ -19,6 +19,10 @@ struct pool {
     _Atomic uint64_t version;  // of `charged`, so that an old reading never replaces a newer one
     _Atomic uint64_t live;     // bytes allocated; for graph memory, those that outlive graphs
     _Atomic bool overgrown;    // past the limit: it hands out nothing until a trim succeeds
+
+    // Under the lock. Any of its requests in flight may take its spare memory or make it grow, so
+    // they share one reservation: `reserved`, which is never above the `most` that they could take.
+    uint64_t wanted, most, reserved;
 };
 
 struct pool *pool_find(CUmemoryPool handle);
@@ -26,19 +30,24 @@ struct pool *pool_numbered(uint32_t number);
 struct pool *pool_add(CUmemoryPool handle, int place);
 struct pool *pool_of_graphs(struct device *device);
 
-// What the pool has reserved but not handed out.
-uint64_t pool_spare(struct pool *pool);
+// What the pool is charged for but has not handed out.
+static inline uint64_t pool_spare(const struct pool *pool) {
+    return pool->destroyed ? 0 : minus(pool->charged, pool->live);
+}
 
-// Reads what the pool has reserved and charges that. Returns with the lock held.
+// With the lock held: sets its reservation to `bytes`, or to as much of that as it could use.
+static inline void pool_reserve(struct pool *pool, uint64_t bytes) {
+    device_unreserve(pool->device, pool->reserved);
+    device_reserve(pool->device, pool->reserved = least_of(bytes, pool->most));
+}
+
+// Reads the pool's size from the driver and charges that. Returns with the lock held.
 void pool_read_and_lock(struct pool *pool);
-
-// With the lock held: whether the pool, which had `before` bytes, grew past the claim and the
-// limit.
-bool pool_overdrawn(const struct claim *claim, uint64_t before);
 
 void pool_refresh(struct pool *pool);
 void pool_trim(struct pool *pool);
 void pools_refresh(struct device *device);
 
-// Gives the driver back what the card's pools have cached, if that would cover `shortfall`.
+// Gives the driver back what the card's pools had cached when they were last read, if that would
+// cover `shortfall`.
 void pools_trim(struct device *device, uint64_t shortfall, const struct pool *except);

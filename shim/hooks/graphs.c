@@ -3,7 +3,6 @@
 #include <stdlib.h>
 
 #include "hooks/hooks.h"
-#include "pool.h"
 
 // One of a graph's allocation nodes or, with no bytes, one of its free nodes.
 struct block {
@@ -166,21 +165,19 @@ static uint64_t footprint(const struct plan *plan, CUdevice ordinal) {
     return bytes;
 }
 
-static uint64_t least_growth(const struct claim *claim) {
+static uint64_t reusable(const struct claim *claim) {
     const struct plan *plan = claim->context;
-    uint64_t reusable = pool_spare(claim->pool);
-    lock();
+    uint64_t bytes = pool_spare(claim->pool);
     EACH_BLOCK (block, plan)
         if (block->ordinal == claim->device->ordinal && table_find(&outliving, block->address))
-            reusable += block->bytes;
-    unlock();
-    return round_up(minus(claim->requested, reusable), claim->pool->step);
+            bytes += block->bytes;
+    return bytes;
 }
 
 static CUresult reserve(struct claim *claim, struct plan *plan, CUdevice ordinal) {
     *claim = (struct claim){.call = "cuGraphLaunch",
                             .requested = footprint(plan, ordinal),
-                            .least = least_growth,
+                            .reusable = reusable,
                             .context = plan};
     CUresult result = claim_open(claim, ordinal);
     if (result) return result;
@@ -220,18 +217,14 @@ typedef CUresult graph_call(CUgraphExec exec, CUstream stream);
 COLD static CUresult admit(struct plan *plan, graph_call *upload, graph_call *launch,
                            CUgraphExec exec, CUstream stream) {
     struct claim claims[MAX_DEVICES], *end = claims, *overdrawn = NULL;
-    uint64_t before[MAX_DEVICES];
     CUresult result = CUDA_SUCCESS;
-    for (uint64_t bits = plan->ordinals; bits && !result; bits &= bits - 1) {
-        if ((result = reserve(end, plan, __builtin_ctzll(bits)))) break;
-        before[end - claims] = end->pool->charged;
-        end++;
-    }
+    for (uint64_t bits = plan->ordinals; bits && !result; bits &= bits - 1)
+        if (!(result = reserve(end, plan, __builtin_ctzll(bits)))) end++;
     bool reserved = !result;
     if (reserved) result = upload(exec, stream);
     for (struct claim *claim = claims; !result && claim < end; claim++) {
         pool_read_and_lock(claim->pool);
-        if (pool_overdrawn(claim, before[claim - claims])) overdrawn = claim;
+        if (claim->pool->overgrown) overdrawn = claim;
         unlock();
     }
     if (!result && !overdrawn && launch && !(result = launch(exec, stream))) note_outliving(plan);

@@ -5,7 +5,6 @@
 #include <stdlib.h>
 
 #include "hooks/hooks.h"
-#include "pool.h"
 
 enum { LINEAR, MANAGED, POOLED };  // a pooled allocation's `owner` is its pool's number
 enum { ALIGNMENT = 512 };          // of an address, and of a pitch
@@ -88,20 +87,18 @@ void pointers_drop_owned(struct owner owner) {
 }
 
 // With under a page left in the quota, a small request may still fit in a page that we hold.
-static uint64_t least_pages(const struct claim *claim) {
-    uint64_t size = claim->device->page, bytes = round_up(claim->requested, ALIGNMENT);
-    if (bytes > size / 2) return UINT64_MAX;
-    bool room = false;
-    lock();
+static uint64_t gaps_in_pages(const struct claim *claim) {
+    uint64_t size = claim->device->page, bytes = round_up(claim->requested, ALIGNMENT), gaps = 0;
+    if (bytes > size / 2) return 0;
     EACH_RECORD (page, pages)
-        room |= page->key && page->kind && page->ordinal == claim->device->ordinal &&
-                page->bytes + bytes <= size;
-    unlock();
-    return room ? 0 : UINT64_MAX;
+        if (page->key && page->kind && page->ordinal == claim->device->ordinal &&
+            page->bytes + bytes <= size)
+            gaps += size - page->bytes;
+    return gaps;
 }
 
 static inline CUresult reserve(struct claim *claim) {
-    claim->least = least_pages;
+    claim->reusable = gaps_in_pages;
     CUresult result = claim_open(claim, ON_CURRENT_DEVICE);
     return result ? result : claim_reserve(claim, round_up(claim->requested, claim->device->page));
 }

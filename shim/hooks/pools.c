@@ -1,6 +1,5 @@
 // Stream-ordered allocation, and the calls at which a pool gives memory back.
 #include "hooks/hooks.h"
-#include "pool.h"
 
 // Allocating
 
@@ -48,15 +47,11 @@ static CUresult choose_pool(const struct stream_calls *calls, CUstream stream, C
 }
 
 // An allocation can use any number of idle steps, but the gaps in at most two that are in use.
-static uint64_t least_growth(const struct claim *claim) {
-    struct pool *pool = claim->pool;
-    uint64_t usable = pool_spare(pool), gaps = 2 * pool->step;
-    if (least_of(claim->requested, usable) > gaps) {
-        lock();
-        usable = least_of(usable, minus(pool->charged, pointers_pinned(pool)) + gaps);
-        unlock();
-    }
-    return round_up(minus(claim->requested, usable), pool->step);
+static uint64_t reusable(const struct claim *claim) {
+    const struct pool *pool = claim->pool;
+    uint64_t spare = pool_spare(pool), gaps = 2 * pool->step;
+    if (least_of(claim->requested, spare) <= gaps) return spare;
+    return least_of(spare, minus(pool->charged, pointers_pinned(pool)) + gaps);
 }
 
 static inline CUresult forward(const struct stream_calls *calls, CUdeviceptr *address, size_t bytes,
@@ -76,7 +71,7 @@ static inline CUresult allocate(const struct stream_calls *calls, CUdeviceptr *a
     if (result) return result;
     if (capture || (handle && !*handle)) return forward(calls, address, bytes, handle, stream);
 
-    struct claim claim = {.call = "cuMemAllocAsync", .requested = bytes, .least = least_growth};
+    struct claim claim = {.call = "cuMemAllocAsync", .requested = bytes, .reusable = reusable};
     int place;
     if ((result = choose_pool(calls, stream, handle ? *handle : NULL, &claim.pool, &place)))
         return result;
@@ -86,14 +81,13 @@ static inline CUresult allocate(const struct stream_calls *calls, CUdeviceptr *a
     if ((result = claim_open(&claim, place))) return result;
     if (!pool->device) pool->device = claim.device;
     if ((result = claim_reserve(&claim, round_up(bytes, pool->step)))) return result;
-    uint64_t before = pool->charged;
     if ((result = forward(calls, address, bytes, handle, stream))) {
         pool_refresh(pool);
         return claim_fail(&claim, result);
     }
 
     pool_read_and_lock(pool);
-    bool fits = !pool_overdrawn(&claim, before);
+    bool fits = !pool->overgrown;
     if (fits && *address) pointers_add_pooled(*address, bytes, pool);
     if (fits)
         claim_settle(&claim, 0);

@@ -79,8 +79,7 @@ static void release_array(void *itself) {
 
 static CUresult create(void *handle, enum kind kind, const CUDA_ARRAY3D_DESCRIPTOR *shape,
                        unsigned levels) {
-    delay_allocation();
-    ENTER();
+    ENTER_SLOWLY();
     CURRENT_CONTEXT(context);
     VALID(handle && shape && shape->Width && (shape->Flags & UNBACKED) != UNBACKED);
     VALID(shape->NumChannels == 1 || shape->NumChannels == 2 || shape->NumChannels == 4);

@@ -157,8 +157,8 @@ static void sleep_for(uint64_t nanoseconds) {
     while (nanosleep(&left, &left) < 0 && errno == EINTR);
 }
 
-void delay_allocation(void) {
-    if (driver_is_ready() && machine->alloc_delay_ns) sleep_for(machine->alloc_delay_ns);
+void delay_allocation(__attribute__((unused)) int *scope) {
+    if (driver_is_ready() && machine->alloc_delay_ns) sleep_for(machine->alloc_delay_ns / 2);
 }
 
 void delay_context(void) {

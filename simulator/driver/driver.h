@@ -38,6 +38,12 @@
     READY();    \
     __attribute__((cleanup(leave), unused)) int locked_ = (driver_lock(), 0)
 
+/* For a call that takes memory: it sleeps both before and after, so races can fall either side. */
+#define ENTER_SLOWLY()                                              \
+    __attribute__((cleanup(delay_allocation), unused)) int slowed_; \
+    delay_allocation(&slowed_);                                     \
+    ENTER()
+
 /* These declare a variable, or return the error for a bad handle. */
 #define DEVICE(name, ordinal)                   \
     struct device *name = device_find(ordinal); \
@@ -93,8 +99,8 @@ int device_export(struct device *, size_t bytes);
 void device_count_context(struct device *, int change);
 struct device *device_on_card(int card);
 
-/* Call these before ENTER(). */
-void delay_allocation(void);
+/* Call these outside ENTER(). */
+void delay_allocation(int *scope);
 void delay_context(void);
 
 /* object.c: what a handle points to */

@@ -106,7 +106,7 @@ CUresult cuGraphExecDestroy(CUgraphExec handle) {
 }
 
 static CUresult submit(CUgraphExec handle, CUstream stream_handle, bool run) {
-    ENTER();
+    ENTER_SLOWLY();
     EXECUTABLE(executable, handle);
     USABLE_STREAM(stream, stream_handle);
     REQUIRE(!stream->capture, capture_refuse(stream->capture));

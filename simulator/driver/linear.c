@@ -27,8 +27,7 @@ static CUresult take_pages(struct device *device, struct heap *heap, size_t size
 
 static CUresult allocate_linear(CUdeviceptr *address, size_t requested, enum use use,
                                 unsigned flags) {
-    delay_allocation();
-    ENTER();
+    ENTER_SLOWLY();
     CURRENT_CONTEXT(context);
     VALID(address && requested);
     TRY(capture_check_unsafe_call());

@@ -139,16 +139,14 @@ void pool_free(struct block *block, struct stream *stream) {
 }
 
 CUresult cuMemAllocAsync(CUdeviceptr *address, size_t size, CUstream handle) {
-    delay_allocation();
-    ENTER();
+    ENTER_SLOWLY();
     USABLE_STREAM(stream, handle);
     return pool_allocate(address, size, pool_current(stream->context->device), stream);
 }
 
 CUresult cuMemAllocFromPoolAsync(CUdeviceptr *address, size_t size, CUmemoryPool pool_handle,
                                  CUstream stream_handle) {
-    delay_allocation();
-    ENTER();
+    ENTER_SLOWLY();
     USABLE_STREAM(stream, stream_handle);
     POOL(pool, pool_handle);
     return pool_allocate(address, size, pool, stream);

@@ -66,8 +66,7 @@ CUresult cuMemGetAllocationGranularity(size_t *granularity, const CUmemAllocatio
 
 CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size,
                      const CUmemAllocationProp *properties, unsigned long long flags) {
-    delay_allocation();
-    ENTER();
+    ENTER_SLOWLY();
     struct device *device;
     TRY(check_properties(properties, &device));
     VALID(handle && size && is_whole_pages(size) && flags == 0);

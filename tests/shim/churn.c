@@ -40,6 +40,12 @@ static void use_pool(size_t size, CUstream stream) {
     took(cuMemPoolDestroy(pool));
 }
 
+// What this leaves in the pool's cache goes at any thread's next synchronise.
+static void use_shared_pool(size_t size, CUstream stream) {
+    CUdeviceptr address;
+    if (took(cuMemAllocAsync(&address, size, stream))) took(cuMemFreeAsync(address, stream));
+}
+
 static void use_graph(size_t size, CUstream stream) {
     CUDA_MEM_ALLOC_NODE_PARAMS allocation = {
         .poolProps = {.allocType = CU_MEM_ALLOCATION_TYPE_PINNED,
@@ -80,7 +86,7 @@ static void *churn(void *argument) {
         CUdeviceptr *slot = &held[rand_r(&seed) % 8];
         took(cuMemFree(*slot));
         *slot = 0;
-        switch (rand_r(&seed) % 9) {
+        switch (rand_r(&seed) % 12) {
         case 0: took(cuMemAlloc(slot, size)); break;
         case 1: took(cuMemAlloc(slot, 64 << 10)); break;
         case 2: took(cuMemAllocManaged(slot, size, CU_MEM_ATTACH_GLOBAL)); break;
@@ -90,6 +96,7 @@ static void *churn(void *argument) {
         case 6: use_graph(size, stream); break;
         case 7: use_array(size); break;
         case 8: took(cuMemGetInfo(&free, &total)); break;
+        default: use_shared_pool(size, stream);
         }
     }
     for (int i = 0; i < 8; i++) took(cuMemFree(held[i]));

@@ -7,13 +7,14 @@ import subprocess
 import time
 
 import pytest
-from harness import DEADLINE, OOM, ROOT, GiB, MiB, build_native, compile_c, eventually
+from harness import DEADLINE, OOM, ROOT, GiB, KiB, MiB, build_native, compile_c, eventually
 
 from rayquota import shim
 from rayquota.doctor.driver import Driver
 
 CHURN = (ROOT / "tests/shim/churn.c").read_text()
 SANITIZED = ("rayquota", "simulator_cuda_13000", "simulator_nvml")
+FILL_CACHE = "cu.cuMemFreeAsync(cu.get('cuMemAllocAsync', size, None), None)"
 
 
 @pytest.fixture
@@ -21,11 +22,11 @@ def churners(tmp_path):
     """Starts `churn.c` in a member's quota, and kills what is left of them afterwards."""
     program, started = tmp_path / "churn", []
 
-    def start(node, member, seed, threads=2):
+    def start(node, member, seed, threads=2, rounds=0):
         if not started:
             compile_c(CHURN, program, "-O2", f"-L{node.simulator.directory}/lib", "-lcuda")
         environ = shim.preload({**node.environ, "RAYQUOTA_QUOTA": member.path})
-        started.append(subprocess.Popen([program, str(threads), "0", str(seed)], env=environ))
+        started.append(subprocess.Popen([program, *map(str, (threads, rounds, seed))], env=environ))
         return started[-1]
 
     yield start
@@ -40,6 +41,19 @@ def together(members, source, **variables):
     return [member.receive() for member in members]
 
 
+def race(member, family, size, stagger=0):
+    """The results of eight threads that each make one request, `stagger` seconds apart."""
+    source = """
+        import concurrent.futures, time
+        def take(turn):
+            cu.use()
+            time.sleep(turn * stagger)
+            return code(getattr(cu, family), size)
+        sorted(concurrent.futures.ThreadPoolExecutor(8).map(take, range(8)))
+    """
+    return member(source, family=family, size=size, stagger=stagger)
+
+
 @pytest.mark.parametrize("family", Driver.FAMILIES)
 def test_of_eight_processes_racing_on_a_slow_driver_exactly_four_succeed(simulate, family):
     node = simulate(alloc_delay=0.05)
@@ -51,17 +65,57 @@ def test_of_eight_processes_racing_on_a_slow_driver_exactly_four_succeed(simulat
     assert node.simulator.peak(0) == first.used() == 4 * GiB
 
 
+@pytest.mark.parametrize("stagger", [0, 0.008], ids=["together", "staggered"])
 @pytest.mark.parametrize("family", Driver.FAMILIES)
-def test_of_eight_threads_racing_on_a_slow_driver_exactly_four_succeed(simulate, family):
+def test_of_eight_threads_racing_on_a_slow_driver_exactly_four_succeed(simulate, family, stagger):
     node = simulate(alloc_delay=0.05)
     member = node.member()
-    source = """
-        from concurrent.futures import ThreadPoolExecutor
-        take = lambda _: cu.use() or code(getattr(cu, family), GiB)
-        sorted(ThreadPoolExecutor(8).map(take, range(8)))
-    """
-    assert member(source, family=family) == [0] * 4 + [OOM] * 4
+    assert race(member, family, GiB, stagger) == [0] * 4 + [OOM] * 4
     assert node.simulator.peak(0) == member.used() == 4 * GiB
+
+
+@pytest.mark.parametrize("cached", [2 * GiB, 4 * GiB])
+def test_threads_share_out_a_pools_cache_however_slow_the_driver(simulate, cached):
+    node = simulate(alloc_delay=0.5)
+    member = node.member()
+    member(FILL_CACHE, size=cached)
+    assert race(member, "pool", GiB) == [0] * 4 + [OOM] * 4
+    assert node.simulator.peak(0) == member.used() == 4 * GiB
+
+
+def test_threads_share_out_the_gap_in_a_page(simulate):
+    node = simulate(alloc_delay=0.05)
+    member = node.member()
+    member("cu.plain(4 * GiB - 2 * MiB); cu.plain(MiB)")
+    assert race(member, "plain", 256 * KiB) == [0] * 4 + [OOM] * 4
+    assert node.simulator.peak(0) == member.used() == 4 * GiB
+
+
+def test_a_cache_that_a_request_counts_on_is_not_given_to_another_member(simulate):
+    """The pool releases it while the request is on its way to the driver."""
+    node = simulate(alloc_delay=0.5)
+    member = node.member()
+    other = node.join(member)
+    member(FILL_CACHE, size=4 * GiB)
+    member("""
+        import concurrent.futures, time
+        threads = concurrent.futures.ThreadPoolExecutor()
+        request = threads.submit(lambda: cu.use() or code(cu.pool, 4 * GiB))
+        time.sleep(0.1)
+        cu.cuCtxSynchronize()
+    """)
+    assert {other("code(cu.plain, 4 * GiB)"), member("request.result()")} == {0, OOM}
+    assert node.simulator.peak(0) == member.used() == 4 * GiB
+
+
+def test_churning_threads_and_processes_never_pass_the_limit(simulate, churners):
+    node = simulate(alloc_delay=0.0005)
+    member = node.member(1 * GiB)
+    runs = [churners(node, member, seed, threads=4, rounds=1500) for seed in (1, 2)]
+    assert [run.wait(DEADLINE) for run in runs] == [0, 0]
+    assert member.card()["refusals"] > 0
+    assert member.card()["peak"] <= 1 * GiB
+    assert node.simulator.peak(0) <= 1 * GiB
 
 
 def test_no_lock_spans_a_driver_call(simulate):
