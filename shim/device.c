@@ -108,7 +108,6 @@ COLD CUresult device_admit(struct device *device, const char *call, uint64_t req
 }
 
 COLD void device_refresh(struct device *device) {
-    vmm_drop_closed_exports();
     overhead_measure(device, false);
     lock();
     hold_reap(&member.hold);

@@ -62,11 +62,17 @@ static void set_overhead(struct device *device, uint64_t bytes, bool estimated) 
     share->overhead = bytes;
 }
 
+// Tracked memory that has gone unseen would otherwise be taken out of the overhead.
+static void catch_up(struct device *device) {
+    vmm_drop_closed_exports();
+    pools_refresh(device);
+}
+
 COLD void overhead_measure(struct device *device, bool new_context) {
     uint64_t start = nanoseconds(CLOCK_MONOTONIC);
     device->measure_due = start + LONGEST_REST;  // spares other threads the same work
 
-    pools_refresh(device);
+    catch_up(device);
     lock();
     uint64_t tracked = minus(device->share->used, device->share->overhead);
     uint64_t changes = device->changes, closed = device->closed;
@@ -78,7 +84,7 @@ COLD void overhead_measure(struct device *device, bool new_context) {
     if (new_context && entries == 0) device->identity = UNLISTED;
     bool measured = entries == 1 && figure != (uint64_t)NVML_VALUE_NOT_AVAILABLE;
     bool primary = primary_is_active(device->ordinal);
-    pools_refresh(device);
+    catch_up(device);
 
     lock();
     unsigned contexts = device->contexts + primary;

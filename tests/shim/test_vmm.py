@@ -1,7 +1,7 @@
 """VMM memory is charged where its properties put it, for as long as anything refers to it."""
 
 import pytest
-from harness import OOM, GiB
+from harness import OOM, GiB, MiB
 
 PRELUDE = """
     def create(size, location=(1, 0), exportable=0):
@@ -63,6 +63,16 @@ def test_an_exported_descriptor_keeps_the_charge_until_it_is_closed(steps):
         ("os.close(fd); reused = os.open('/dev/null', 0); h = create(2 * GiB, exportable=1)", 2),
         ("os.close(export(h)); cu.cuMemRelease(h)", 0),
     )
+
+
+def test_a_closed_export_is_not_mistaken_for_a_smaller_context(simulate):
+    node = simulate(context_cost=512 * MiB)
+    member = node.member()
+    member(PRELUDE)
+    member("h = create(GiB, exportable=1); fd = export(h); cu.cuMemRelease(h); os.close(fd)")
+    member("cu.cuCtxSetLimit(0, 1024)")  # after which the shim measures its overhead
+    member("h = create(GiB, exportable=1); os.close(export(h)); cu.cuMemRelease(h)")
+    assert member.used() == node.simulator.used(0) >= 512 * MiB
 
 
 def test_importing_ones_own_export_keeps_the_charge(steps):
