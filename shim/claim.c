@@ -9,7 +9,7 @@ enum company { ALONE, WITH_OTHERS };  // whether to count this process's request
 // With the lock held: the least that the request could add to the charge.
 static uint64_t need(const struct claim *claim, enum company company) {
     const struct pool *pool = claim->pool;
-    if (!claim->reusable || (pool && pool->overgrown)) return claim->most;
+    if (!claim->reusable) return claim->most;
     uint64_t wanted = claim->requested, paid = claim->reusable(claim);
     if (company == WITH_OTHERS) {
         wanted = plus(wanted, pool ? pool->wanted : claim->device->gaps_wanted);
@@ -19,12 +19,14 @@ static uint64_t need(const struct claim *claim, enum company company) {
     return least_of(round_up(minus(wanted, paid), unit), claim->most);
 }
 
-static bool try_least(struct claim *claim) {
+static bool try_again(struct claim *claim, bool reusing) {
     if (claim->pool)
         pool_read_and_lock(claim->pool);
     else
         lock();
-    bool fits = claim_try(claim, need(claim, WITH_OTHERS));
+    if (claim->pool && claim->pool->overgrown) reusing = false;
+    bool fits =
+        claim_try(claim, claim->most) || (reusing && claim_try(claim, need(claim, WITH_OTHERS)));
     unlock();
     return fits;
 }
@@ -32,21 +34,20 @@ static bool try_least(struct claim *claim) {
 // How far the request is from fitting, were nothing in flight.
 static uint64_t shortfall(const struct claim *claim) {
     lock();
-    hold_reap(&member.hold);
-    uint64_t room = minus(claim->device->limit, claim->device->card->used);
-    uint64_t bytes = minus(need(claim, ALONE), room);
+    uint64_t bytes = device_shortfall(claim->device, need(claim, ALONE));
     unlock();
     return bytes;
 }
 
 COLD CUresult claim_insist(struct claim *claim) {
-    if (claim->reusable && try_least(claim)) return CUDA_SUCCESS;
+    if (claim->hasty && try_again(claim, true)) return CUDA_SUCCESS;
 
     device_refresh(claim->device);
+    if (try_again(claim, false)) return CUDA_SUCCESS;
     pools_trim(claim->device, shortfall(claim), claim->pool);
 
     uint64_t deadline = nanoseconds(CLOCK_MONOTONIC) + PATIENCE;
-    while (!try_least(claim)) {
+    while (!try_again(claim, true)) {
         if (shortfall(claim) || nanoseconds(CLOCK_MONOTONIC) > deadline) return claim_refuse(claim);
         nap(MILLISECOND / 10);
     }

@@ -14,6 +14,10 @@ struct claim {
     struct pool *pool;
     void *context;
 
+    // Count on that before making room, as a pool that fills the quota must still be quick. Should
+    // the pool overgrow, the caller tries once more without haste.
+    bool hasty;
+
     struct device *device;
     uint64_t most, reserved;  // what it could take, and how much of that it has reserved
 };

@@ -125,6 +125,12 @@ void device_reap_if_due(struct device *device) {
     hold_reap(&member.hold);
 }
 
+uint64_t device_shortfall(struct device *device, uint64_t bytes) {
+    if (plus(device->card->used, plus(device->card->reserved, bytes)) > device->limit)
+        hold_reap(&member.hold);
+    return minus(plus(device->card->used, bytes), device->limit);
+}
+
 // The charge of a member that has died must not count towards a peak.
 void device_raise_peak(struct device *device) {
     device_reap_if_due(device);

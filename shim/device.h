@@ -39,7 +39,11 @@ struct device {
     bool measured;            // whether our overhead is a figure from NVML
     bool complained;
 
-    // overhead.c
+    // Under the lock, for overhead.c.
+    unsigned contexts_measured;
+    uint64_t context_cost;
+
+    // For overhead.c, with no lock.
     _Atomic enum identity identity;
     _Atomic uint64_t measure_due;
 };
@@ -85,6 +89,9 @@ static inline void overhead_measure_if_due(struct device *device) {
 void device_raise_peak(struct device *device);
 void device_raise_joint_peak(struct device *device);
 void device_reap_if_due(struct device *device);
+
+// How far past the limit `bytes` more would take the living members, were nothing in flight.
+uint64_t device_shortfall(struct device *device, uint64_t bytes);
 
 static inline uint64_t device_room(const struct device *device) {
     return minus(device->limit, plus(device->card->used, device->card->reserved));

@@ -62,6 +62,16 @@ static void set_overhead(struct device *device, uint64_t bytes, bool estimated) 
     share->overhead = bytes;
 }
 
+// The last figure stands until a context comes or goes. Each is then taken to cost what the first
+// did when it was new.
+static uint64_t expect(struct device *device, unsigned contexts, uint64_t at_least) {
+    unsigned before = device->contexts_measured;
+    device->contexts_measured = contexts;
+    if (contexts && !before) device->context_cost = at_least / contexts;
+    if (contexts < before) return contexts * device->context_cost;
+    return device->share->overhead + (contexts - before) * device->context_cost;
+}
+
 // Tracked memory that has gone unseen would otherwise be taken out of the overhead.
 static void catch_up(struct device *device) {
     vmm_drop_closed_exports();
@@ -90,12 +100,12 @@ COLD void overhead_measure(struct device *device, bool new_context) {
     unsigned contexts = device->contexts + primary;
     if (measured) {
         // Managed memory and calls in flight may or may not be in NVML's figure. Then it only
-        // gives bounds, and the charge moves no further than they require.
+        // gives bounds, and the charge moves no further from what we expected than they require.
+        quiet = quiet && !device->busy && device->changes == changes;
         uint64_t low = minus(figure, tracked + (device->opened - closed));
-        uint64_t high = quiet && !device->busy && device->changes == changes
-                            ? minus(figure + device->managed, tracked)
-                            : UINT64_MAX;
-        set_overhead(device, least_of(most_of(device->share->overhead, low), high), false);
+        uint64_t high = quiet ? minus(figure + device->managed, tracked) : UINT64_MAX;
+        uint64_t expected = quiet ? expect(device, contexts, low) : device->share->overhead;
+        set_overhead(device, least_of(most_of(expected, low), high), false);
         device->measured = true;
     } else if (!device->measured || !contexts || new_context) {  // else the last figure stands
         device->measured = false;

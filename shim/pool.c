@@ -132,11 +132,10 @@ void pools_refresh(struct device *device) {
 }
 
 void pools_trim(struct device *device, uint64_t shortfall, const struct pool *except) {
-    if (!shortfall) return;
     uint64_t spare = 0;
     EACH_POOL (pool)
         if (pool->device == device && pool != except) spare += pool_spare(pool);
     if (spare < shortfall) return;
     EACH_POOL (pool)
-        if (pool->device == device && pool != except && pool->charged) pool_trim(pool);
+        if (pool->device == device && pool != except && pool_spare(pool)) pool_trim(pool);
 }

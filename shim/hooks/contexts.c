@@ -35,16 +35,21 @@ bool owned_by(const struct record *record, struct owner owner) {
 
 // Creating
 
+static uint64_t excess(struct device *device) {
+    lock();
+    uint64_t bytes = device_shortfall(device, 0);
+    unlock();
+    return bytes;
+}
+
 // A context's cost can't be reserved. But a quota that is already over gets no more of them.
 static CUresult begin_create(struct claim *claim, CUdevice ordinal, bool is_new) {
     CUresult result = claim_open(claim, ordinal < 0 ? MAX_DEVICES : ordinal);
     if (result || !is_new) return result;
     struct device *device = claim->device;
-    lock();
-    if (device->card->used > device->share->used) hold_reap(&member.hold);
-    bool over = device->card->used > device->limit;
-    unlock();
-    return over ? claim_refuse(claim) : CUDA_SUCCESS;
+    if (excess(device)) device_refresh(device);
+    if (excess(device)) pools_trim(device, excess(device), NULL);
+    return excess(device) ? claim_refuse(claim) : CUDA_SUCCESS;
 }
 
 static CUresult end_create(const struct claim *claim, CUresult result) {

@@ -174,11 +174,12 @@ static uint64_t reusable(const struct claim *claim) {
     return bytes;
 }
 
-static CUresult reserve(struct claim *claim, struct plan *plan, CUdevice ordinal) {
+static CUresult reserve(struct claim *claim, struct plan *plan, CUdevice ordinal, bool hasty) {
     *claim = (struct claim){.call = "cuGraphLaunch",
                             .requested = footprint(plan, ordinal),
                             .reusable = reusable,
-                            .context = plan};
+                            .context = plan,
+                            .hasty = hasty};
     CUresult result = claim_open(claim, ordinal);
     if (result) return result;
     if (!(claim->pool = pool_of_graphs(claim->device))) return CUDA_ERROR_OUT_OF_MEMORY;
@@ -215,11 +216,11 @@ typedef CUresult graph_call(CUgraphExec exec, CUstream stream);
 
 // A launch can't be taken back but an upload can, so each launch is tried as an upload first.
 COLD static CUresult admit(struct plan *plan, graph_call *upload, graph_call *launch,
-                           CUgraphExec exec, CUstream stream) {
+                           CUgraphExec exec, CUstream stream, bool hasty) {
     struct claim claims[MAX_DEVICES], *end = claims, *overdrawn = NULL;
     CUresult result = CUDA_SUCCESS;
     for (uint64_t bits = plan->ordinals; bits && !result; bits &= bits - 1)
-        if (!(result = reserve(end, plan, __builtin_ctzll(bits)))) end++;
+        if (!(result = reserve(end, plan, __builtin_ctzll(bits), hasty))) end++;
     bool reserved = !result;
     if (reserved) result = upload(exec, stream);
     for (struct claim *claim = claims; !result && claim < end; claim++) {
@@ -235,6 +236,7 @@ COLD static CUresult admit(struct plan *plan, graph_call *upload, graph_call *la
         claim_close(claim);
         unlock();
     }
+    if (overdrawn && hasty) return admit(plan, upload, launch, exec, stream, false);
     if (overdrawn) return claim_refuse(overdrawn);
     if (reserved && end > claims && result == CUDA_ERROR_OUT_OF_MEMORY)
         device_refuse(claims->device, BY_CARD, claims->call, claims->requested);
@@ -251,7 +253,7 @@ static inline CUresult run(graph_call *upload, graph_call *launch, CUgraphExec e
         if (record) plan = record->object;
         unlock();
     }
-    return plan ? admit(plan, upload, launch, exec, stream)
+    return plan ? admit(plan, upload, launch, exec, stream, true)
                 : (launch ? launch : upload)(exec, stream);
 }
 

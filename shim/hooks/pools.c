@@ -60,6 +60,19 @@ static inline CUresult forward(const struct stream_calls *calls, CUdeviceptr *ad
                   : calls->allocate(address, bytes, stream);
 }
 
+// Returns whether the allocation may stand.
+static inline bool settle(const struct claim *claim, CUdeviceptr address) {
+    pool_read_and_lock(claim->pool);
+    bool fits = !claim->pool->overgrown;
+    if (fits && address) pointers_add_pooled(address, claim->requested, claim->pool);
+    if (fits)
+        claim_settle(claim, 0);
+    else
+        claim_close(claim);
+    unlock();
+    return fits;
+}
+
 static inline CUresult allocate(const struct stream_calls *calls, CUdeviceptr *address,
                                 size_t bytes, const CUmemoryPool *handle, CUstream stream) {
     if (unlimited()) return forward(calls, address, bytes, handle, stream);
@@ -80,28 +93,21 @@ static inline CUresult allocate(const struct stream_calls *calls, CUdeviceptr *a
     struct pool *pool = claim.pool;
     if ((result = claim_open(&claim, place))) return result;
     if (!pool->device) pool->device = claim.device;
-    if ((result = claim_reserve(&claim, round_up(bytes, pool->step)))) return result;
-    if ((result = forward(calls, address, bytes, handle, stream))) {
-        pool_refresh(pool);
-        return claim_fail(&claim, result);
+    for (claim.hasty = true;; claim.hasty = false) {
+        if ((result = claim_reserve(&claim, round_up(bytes, pool->step)))) return result;
+        if ((result = forward(calls, address, bytes, handle, stream))) {
+            pool_refresh(pool);
+            return claim_fail(&claim, result);
+        }
+        if (settle(&claim, *address)) return CUDA_SUCCESS;
+
+        // The gaps were of no use after all. What the trim can't take back now stays charged
+        // until the program next synchronises.
+        calls->free(*address, stream);
+        *address = 0;
+        pool_trim(pool);
+        if (!claim.hasty) return claim_refuse(&claim);
     }
-
-    pool_read_and_lock(pool);
-    bool fits = !pool->overgrown;
-    if (fits && *address) pointers_add_pooled(*address, bytes, pool);
-    if (fits)
-        claim_settle(&claim, 0);
-    else
-        claim_close(&claim);
-    unlock();
-    if (fits) return CUDA_SUCCESS;
-
-    // The gaps were of no use after all. What the trim can't take back now stays charged until
-    // the program next synchronises.
-    calls->free(*address, stream);
-    *address = 0;
-    pool_trim(pool);
-    return claim_refuse(&claim);
 }
 
 CUresult cuMemAllocAsync(CUdeviceptr *address, size_t bytes, CUstream stream) {

@@ -22,6 +22,7 @@ struct mapping {
 struct export {
     struct backing *backing;
     int fd;
+    ino_t inode;
     struct export *next;
 };
 
@@ -61,10 +62,17 @@ static void add_mapping(struct mapping *mapping) {
 }
 
 // Exported descriptors. We can't see close(), and the number may be reused for another of the
-// driver's files. So each is marked by setting its I/O signal to SIGIO, which is the default
-// anyway.
+// driver's files, even with the same inode. So each is also marked by setting its I/O signal to
+// SIGIO, which is the default anyway.
 
-static bool is_marked(int fd) { return fcntl(fd, F_GETSIG) == SIGIO; }
+static ino_t inode_of(int fd) {
+    struct stat status;
+    return inspect(fd, &status) ? status.st_ino : 0;
+}
+
+static bool is_open(const struct export *export) {
+    return fcntl(export->fd, F_GETSIG) == SIGIO && inode_of(export->fd) == export->inode;
+}
 
 // Drops the closed exports that are all that keeps their memory, and any that had `reused_fd`.
 static void drop_exports(int reused_fd) {
@@ -73,7 +81,7 @@ static void drop_exports(int reused_fd) {
         struct backing *backing = export->backing;
         next = export->next;
         if (export->fd == reused_fd ||
-            (backing->references == backing->exports && !is_marked(export->fd))) {
+            (backing->references == backing->exports && !is_open(export))) {
             backing->exports--;
             backing_drop(backing);
             free(export);
@@ -260,7 +268,7 @@ CUresult cuMemExportToShareableHandle(void *shareable, CUmemGenericAllocationHan
     if (backing) {
         fcntl(fd, F_SETSIG, SIGIO);
         backing->exports++;
-        *export = (struct export){backing, fd, exports};
+        *export = (struct export){backing, fd, inode_of(fd), exports};
         exports = export;
     }
     unlock();
@@ -277,7 +285,7 @@ CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle, vo
     int fd = (int)(intptr_t)shareable;
     lock();
     for (struct export *export = exports; export; export = export->next)
-        if (export->fd == fd && is_marked(fd)) hold_as(*handle, export->backing);
+        if (export->fd == fd && is_open(export)) hold_as(*handle, export->backing);
     unlock();
     return CUDA_SUCCESS;
 }

@@ -37,6 +37,13 @@ def test_a_created_context_takes_only_its_own_memory_with_it(simulate, create, e
     assert member.used(1) == node.simulator.used(1) == COST + (128 + 64 + 32) * MiB
 
 
+def test_a_context_is_refunded_while_managed_memory_blurs_nvmls_figure(simulate):
+    node = simulate(context_cost=COST)
+    member = node.member()
+    member("cu.managed(GiB); cu.cuCtxDestroy_v2(cu.get('cuCtxCreate_v2', 0, 0))")
+    assert member.used() == node.simulator.used(0) == COST + GiB
+
+
 @pytest.mark.parametrize("version", ["", "_v2"])
 @pytest.mark.parametrize("end", ["Release", "Reset"])
 def test_the_primary_context_ends_at_a_reset_or_its_last_release(simulate, end, version):

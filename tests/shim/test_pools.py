@@ -143,6 +143,30 @@ def test_a_pool_that_grows_against_expectation_hands_out_nothing_and_shrinks_aga
     assert member("code(take, 16 * MiB)") == 0
 
 
+def test_a_gap_that_is_of_no_use_refuses_nothing_that_another_pools_cache_would_fit(simulate):
+    member = simulate().member(5 * GiB)
+    member(PRELUDE)
+    member("cu.cuMemFreeAsync(take(GiB, other := new_pool()), None); keep_everything(other)")
+    member(FRAGMENT)
+    assert member("code(take, 20 * MiB)") == 0
+    assert (member.used(), member.card()["refusals"]) == (4 * GiB + 32 * MiB, 0)
+
+
+def test_a_gap_in_a_page_is_tried_only_once_the_caches_are_trimmed(member):
+    member("keep_everything(default); scratch(GiB); cu.cuStreamSynchronize(stream)")
+    member("held = [cu.plain(512 * KiB) for _ in range(4)]; cu.plain(3 * GiB - 2 * MiB)")
+    member("held[0](); held[2]()")
+    assert member("code(cu.plain, MiB)") == 0
+
+
+def test_a_pools_cache_is_trimmed_before_a_context_is_refused(simulate):
+    member = simulate(context_cost=512 * MiB).member()
+    member(PRELUDE)
+    member("keep_everything(default); scratch(3 * GiB + 256 * MiB); cu.cuCtxSynchronize()")
+    assert member("[code(cu.get, 'cuCtxCreate_v2', 0, 0) for _ in range(2)]") == [0, 0]
+    assert member.used() == 3 * 512 * MiB
+
+
 @pytest.mark.parametrize("call", ["cuGraphLaunch", "cuGraphLaunch_ptsz", "cuGraphUpload"])
 def test_a_graph_too_large_is_refused_at_launch_and_leaves_no_charge(member, call):
     member("graph = instantiate(lambda: [take(GiB, stream=stream) for _ in range(5)])")
