@@ -14,9 +14,9 @@ from typing import NoReturn
 _ENDING = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
 _FORWARDED = _ENDING | {signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH, signal.SIGALRM}
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
-_FROM_THE_KERNEL = 0x80  # SI_KERNEL: as for Ctrl-C, which the terminal sent the command too
 _PR_SET_CHILD_SUBREAPER = 36
 _GRACE_SECONDS = 5
+_SENDER_SECONDS = 0.05  # for a sender that goes through a group process by process, as systemd does
 
 
 def replace_with(command: Sequence[str], environ: Mapping[str, str]) -> NoReturn:
@@ -56,6 +56,34 @@ def describe(status: int) -> str:
     return f"was ended by signal {-status} ({signal.strsignal(-status)})"
 
 
+class _Witness:
+    """An idle process in our process group. A signal that it has too was sent to the whole group.
+
+    Nothing else tells such a signal from one for us alone, and many programs take a second
+    interrupt as an order to skip their clean-up.
+    """
+
+    def __init__(self) -> None:
+        theirs, self._ours = os.pipe()  # so that it ends with us. It inherits our blocked signals.
+        actions = [(os.POSIX_SPAWN_DUP2, theirs, 0)]
+        self._pid = 0
+        with suppress(OSError):
+            self._pid = os.posix_spawn("/bin/cat", ["cat"], {}, file_actions=actions)
+        os.close(theirs)
+
+    def dismiss(self) -> set[int]:
+        """End it, and return the signals that it was sent."""
+        pending = 0
+        with suppress(OSError), open(f"/proc/{self._pid}/status") as file:
+            pending = sum(int(line.split()[1], 16) for line in file if line.startswith("ShdPnd:"))
+        os.close(self._ours)
+        with suppress(ChildProcessError):
+            if self._pid and not os.waitpid(self._pid, os.WNOHANG)[0]:
+                os.kill(self._pid, signal.SIGKILL)  # It may be stopped.
+                os.waitpid(self._pid, 0)
+        return {number for number in _FORWARDED if pending >> (number - 1) & 1}
+
+
 class Supervisor:
     """Runs commands as children, passing signals on, and adopts whatever they leave behind.
 
@@ -67,9 +95,10 @@ class Supervisor:
         """Whether we have been asked to end."""
         self.timed_out = False
         self._child: int | None = None
+        self._witness: _Witness | None = None
         self._status = 0
-        wanted = {number for number in _FORWARDED if signal.getsignal(number) != signal.SIG_IGN}
-        self._signals = wanted | {signal.SIGCHLD}
+        self._passed = {n for n in _FORWARDED if signal.getsignal(n) != signal.SIG_IGN}
+        self._signals = self._passed | {signal.SIGCHLD}
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._signals)
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
@@ -89,24 +118,42 @@ class Supervisor:
         except (OSError, ValueError) as error:
             _exit_unable(command, error)
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        while self._child:
-            if time.monotonic() >= deadline:
-                self.timed_out = True
-                self.end_descendants()
+        self._witness = _Witness()
+        while self._child and time.monotonic() < deadline:
             self.pause(min(max(deadline - time.monotonic(), 0), 3600))
+        self._witness.dismiss()
+        self._witness = None
+        while self._child:
+            self.timed_out = True
+            self.end_descendants()
         return self._status
 
     def pause(self, seconds: float) -> None:
         """Wait for a signal or a child's end, for up to `seconds`."""
         event = signal.sigtimedwait(self._signals, seconds)
-        if event and event.si_signo in self._signals - {signal.SIGCHLD}:
-            self.interrupted |= event.si_signo in _ENDING
-            if self._child and event.si_code != _FROM_THE_KERNEL:
-                os.kill(self._child, event.si_signo)
+        if event and event.si_signo in self._passed:
+            self._pass_on(event.si_signo)
         with suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if ended[0] == self._child:
                     self._child, self._status = None, os.waitstatus_to_exitcode(ended[1])
+
+    def _pass_on(self, first: int) -> None:
+        """Send the command this signal, and any that came with it, unless it had them too."""
+        time.sleep(_SENDER_SECONDS)
+        numbers = [first]
+        while event := signal.sigtimedwait(self._passed, 0):
+            numbers.append(event.si_signo)
+        self.interrupted |= not _ENDING.isdisjoint(numbers)
+        if not (self._child and self._witness):
+            return
+        witness, self._witness = self._witness, _Witness()
+        to_the_group, group = witness.dismiss(), os.getpgid(self._child)
+        for number in dict.fromkeys(numbers):
+            if number not in to_the_group:
+                os.kill(self._child, number)
+            elif group != os.getpgrp():  # It has made a group of its own, as `timeout` does.
+                os.killpg(group, number)
 
     def end_descendants(self) -> None:
         """End every process that our commands started: politely at first."""

@@ -36,7 +36,8 @@ def start() -> None:
 
 
 def _note_uncaught_error() -> None:
-    if (error := getattr(sys, "last_value", None)) is not None:
+    # Not after Ctrl-C: an import here can make Python forget to end by that signal.
+    if isinstance(error := getattr(sys, "last_value", None), Exception):
         import_module("rayquota.explain.tracebacks").note_uncaught(error)
 
 

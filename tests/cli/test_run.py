@@ -89,6 +89,53 @@ def test_the_terminal_is_the_commands_and_ctrl_c_arrives_once(simulate):
     os.close(theirs)
 
 
+LISTENER = """if True:
+    import os, signal, sys
+    if "apart" in sys.argv:
+        os.setpgid(0, 0)
+    numbers = [signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
+    signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+    print("ready", flush=True)
+    while (number := signal.sigwait(numbers)) != signal.SIGUSR1:
+        print(number.name, flush=True)
+"""
+
+
+@pytest.mark.parametrize("group", ["together", "apart"])
+@pytest.mark.parametrize("run", [SUPERVISED, ("simulate",)], ids=["run", "simulate"])
+def test_a_signal_to_the_whole_process_group_arrives_once(simulate, run, group):
+    command = ["rayquota", *run, *python(LISTENER), group]
+    options = {"stdout": subprocess.PIPE, "start_new_session": True}
+    with subprocess.Popen(command, env=simulate().environ, **options) as process:
+        assert process.stdout.readline() == b"ready\n"
+        for send, name in (
+            (os.kill, "HUP"),
+            (os.killpg, "TERM"),
+            (os.kill, "INT"),
+            (os.kill, "TERM"),
+        ):
+            send(process.pid, signal.Signals[f"SIG{name}"])
+            assert process.stdout.readline() == f"SIG{name}\n".encode()
+        os.kill(process.pid, signal.SIGUSR1)
+        assert (process.stdout.read(), process.wait(DEADLINE)) == (b"", 0)
+
+
+@pytest.mark.parametrize("run", [LIMITED, SUPERVISED, ("plan",)], ids=["exec", "parent", "plan"])
+def test_closing_the_terminal_ends_the_command(simulate, run):
+    ours, theirs = pty.openpty()
+    command = ["setsid", "--ctty", "rayquota", *run, "sh", "-c", "echo ready; exec sleep 600"]
+    with subprocess.Popen(command, env=simulate().environ, stdin=theirs, stdout=theirs) as process:
+        assert os.read(ours, 100).startswith(b"ready")
+        os.close(theirs)
+        os.close(ours)
+        assert process.wait(DEADLINE) == -signal.SIGHUP
+
+
+@both_ways
+def test_an_interrupted_python_ends_by_that_signal(simulate, run):
+    assert simulate().cli(*run, *python("raise KeyboardInterrupt")).returncode == -signal.SIGINT
+
+
 def test_a_restart_first_ends_the_commands_own_leftovers_and_no_one_else(simulate, tmp_path):
     node = simulate()
     neighbour = node.member()
