@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
+from contextlib import suppress
 
 from rayquota.errors import SizeError
 
@@ -32,7 +33,7 @@ def parse_size(value: int | str) -> int:
     if size < MIB:
         hint = ""
         if not isinstance(value, str) and size > 0:
-            hint = f"; a number counts bytes, so did you mean '{size}GiB' or '{size}MiB'?"
+            hint = f"; a number counts bytes, so {_offer(f'{size}GiB', f'{size}MiB')}"
         raise SizeError(f"{value!r} is under 1 MiB, the smallest quota{hint}")
     if size > _LARGEST:
         raise SizeError(f"that size is over {format_size(_LARGEST)}, far more than any card holds")
@@ -43,7 +44,7 @@ def _from_number(value: object) -> int:
     if isinstance(value, float) and 0 < value < MIB:
         raise SizeError(
             f"{value!r} is under 1 MiB: a number counts bytes, not GiB or a share of a card; "
-            f"did you mean '{value:g}GiB'?"
+            + _offer(f"{value:g}GiB")
         )
     if isinstance(value, float) and MIB <= value <= _LARGEST:  # as from 1.5 * 2**30, or 8e9
         return int(value)
@@ -58,29 +59,37 @@ def _from_text(text: str) -> int:
         raise SizeError(f"{text!r} is not a size; {_SPELLING}")
     number, unit = match[1].strip(), match[2]
     shown = unit.upper().replace("I", "i") or "GiB"
+    meanings = [f"{shown}iB", f"{shown}B"] if unit in list(_PREFIXES) else [shown]
 
     if "," in number:
         readings = [number.replace(",", "")]
         if number.count(",") == 1 and "." not in number:
             readings.append(number.replace(",", "."))
-        spellings = " or ".join(f"'{reading}{shown}'" for reading in readings)
-        raise SizeError(f"the comma in {text!r} could be read two ways; write {spellings}")
+        offer = _offer(*(reading + name for reading in readings for name in meanings))
+        raise SizeError(f"the comma in {text!r} could be read two ways; {offer}")
     if not re.fullmatch(r"(\d+|\d{1,3}([\s_]\d{3})+)?(\.\d*)?", number):
         raise SizeError(f"{text!r} is not a size; {_SPELLING}")
     if not unit:
-        raise SizeError(
-            f"{text!r} has no unit; write '{number}GiB', '{number}MiB' or, for bytes, '{number}B'"
-        )
-    if len(unit) == 1 and unit in _PREFIXES:
-        raise SizeError(
-            f"{text!r} could be read two ways; write '{number}{shown}iB' (binary) "
-            f"or '{number}{shown}B' (decimal)"
-        )
+        offer = _offer(*(number + name for name in ("GiB", "MiB", "B")))
+        raise SizeError(f"{text!r} has no unit; {offer}")
+    if len(meanings) > 1:
+        offer = _offer(*(number + name for name in meanings))
+        raise SizeError(f"{text!r} could be read two ways, binary or decimal; {offer}")
     if unit not in _UNITS:
         raise SizeError(f"{text!r} has an unknown unit; use MiB, GiB, TiB, MB, GB, TB or B")
 
     whole, _, fraction = re.sub(r"[\s_]", "", number).partition(".")
     return int(int(whole + fraction) * _UNITS[unit] // 10 ** len(fraction))
+
+
+def _offer(*spellings: str) -> str:
+    """Advice to write one of these, less any that would be refused in its turn."""
+    working = []
+    for spelling in spellings:
+        with suppress(SizeError):
+            parse_size(spelling)
+            working.append(repr(spelling))
+    return f"write {' or '.join(working)}" if working else _SPELLING
 
 
 def format_size(size: int) -> str:

@@ -1,3 +1,5 @@
+import re
+
 import numpy
 import pytest
 from harness import GiB, MiB
@@ -36,9 +38,11 @@ def test_sizes_as_people_write_them(value, size):
 @pytest.mark.parametrize(
     ("value", "message"),
     [
-        ("20G", r"'20GiB' \(binary\) or '20GB' \(decimal\)"),
+        ("20G", "binary or decimal; write '20GiB' or '20GB'$"),
         ("1,500MiB", "'1500MiB' or '1.500MiB'"),
-        ("20", "no unit; write '20GiB'"),
+        ("20", "no unit; write '20GiB' or '20MiB'$"),
+        ("0.5", "no unit; write '0.5GiB'$"),
+        ("1,5G", "'15GiB' or '15GB' or '1.5GiB' or '1.5GB'$"),
         (20, "under 1 MiB.*'20GiB'"),
         (0.5, "under 1 MiB.*'0.5GiB'"),
         ("1023KiB", "under 1 MiB"),
@@ -68,6 +72,8 @@ def test_any_input_is_a_sane_size_or_a_size_error(value):
         assert MiB <= parse_size(value) <= 2**60
     except SizeError as error:
         assert "\n" not in str(error)
+        for offered in re.findall("'(.*?)'", "".join(re.findall("write '.*", str(error))[-1:])):
+            assert parse_size(offered)
 
 
 @seeded

@@ -176,7 +176,7 @@ def test_restarts_run_out(simulate):
     [
         (("run", "true"), 2, "exactly one of"),
         (("run", "--observe", "--fractions", "true"), 2, "exactly one of"),
-        (("run", "--gpu-memory", "20G", "true"), 2, "'20GiB' (binary) or '20GB'"),
+        (("run", "--gpu-memory", "20G", "true"), 2, "'20GiB' or '20GB'"),
         (("run", "--gpu-memory", "17GiB", "true"), 1, "largest quota that fits is 16GiB"),
         (LIMITED, 2, "Missing argument"),
         ((*LIMITED, "no-such-program"), 127, "cannot run 'no-such-program'"),
