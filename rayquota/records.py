@@ -68,6 +68,8 @@ class Refusal(TypedDict):
     """When the process's next request there succeeded, if that was no smaller."""
     pid: int
     rank: int | None
+    visible: int
+    """How many cards the asking process could see."""
     uuid: str
     call: str
     requested: int

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import shutil
-import sys
 from collections import Counter
 from collections.abc import Iterator
 
@@ -25,8 +24,6 @@ _NEARLY_FULL = 0.9
 def print_status(status: Status) -> None:
     """Print `rayquota.status()`: in colour on a terminal, and as plain text elsewhere."""
     table = render(status, shutil.get_terminal_size().columns)
-    encoding = sys.stdout.encoding or "utf-8"
-    table = table.encode(encoding, "replace").decode(encoding)
     click.echo(table, color=False if os.environ.get("NO_COLOR") else None)
 
 

@@ -163,6 +163,7 @@ COLD CUresult device_refuse(struct device *device, enum cause cause, const char 
                               .pid = getpid()};
     snprintf(refusal.call, sizeof refusal.call, "%s", call);
     memcpy(refusal.uuid, device->uuid, UUID_SIZE);
+    cuda()->cuDeviceGetCount(&refusal.visible);
     if (cause != BY_QUOTA) refusal.managed = ledger_used(&member.hold, device->uuid);
 
     lock();

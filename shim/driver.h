@@ -98,6 +98,7 @@
     X(cuCtxGetDevice, 0)                        \
     X(cuCtxPopCurrent_v2, 0)                    \
     X(cuCtxPushCurrent_v2, 0)                   \
+    X(cuDeviceGetCount, 0)                      \
     X(cuDeviceGetGraphMemAttribute, 0)          \
     X(cuDeviceGetUuid_v2, 0)                    \
     X(cuDevicePrimaryCtxGetState, 0)            \

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib
+import io
+import sys
 from typing import Any
 
 import click
@@ -49,3 +51,5 @@ class _Commands(click.Group):
 @click.version_option(package_name="rayquota")
 def main() -> None:
     """GPU memory quotas in bytes, for Ray actors or any command."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A name may hold what the locale can't spell.

@@ -101,7 +101,16 @@ def _torch(message: Message) -> Verdict:
             if "own" in figures
             else "The error doesn't say whether by other processes or by this one's libraries.",
         )
-    verdict = judge(shortage)
+    libraries = own - _held_by_torch(figures)
+    if libraries - _CONTEXT >= shortage.blameworthy and "allocated" in figures:
+        verdict = shortage.verdict(
+            "The memory was held outside torch's tensors.",
+            "look at the process's other users of the card, such as NCCL, TensorRT or a second "
+            "framework that takes memory in advance.",
+        )
+        verdict.figures.append(Figure("Outside torch", libraries, "in this process"))
+    else:
+        verdict = judge(shortage)
     verdict.remarks.append("If it ran under a quota, what torch takes for the card is the quota.")
     return verdict
 
@@ -169,11 +178,12 @@ def _vllm_startup(message: Message) -> Verdict:
 def _vllm_cache(message: Message) -> Verdict:
     figures = message.figures
     change = "raise gpu_memory_utilization or the quota, or use a smaller or quantized model."
-    if "fitting" in figures:
+    if figures.get("fitting"):
         change = f"set --max-model-len to {figures['fitting']} or less."
     elif figures.keys() >= {"requested", "free"}:
-        more = as_option(figures["requested"] - figures["free"])
-        change = f"lower --max-model-len, or give vLLM {more} more."
+        change = f"give vLLM {as_option(figures['requested'] - figures['free'])} more"
+        hopeless = "fitting" in figures or not figures["free"]
+        change += ", or use a smaller model." if hopeless else ", or lower --max-model-len."
     tokens = f"for one request of {figures.get('length', 'all its')} tokens"
     return Verdict(
         "vLLM's own budget left too little for its KV cache.",

@@ -98,7 +98,8 @@ def _visitors(quota: QuotaRecord, refusal: Refusal, shortage: Shortage) -> Verdi
         return None
     ranked = [holder for holder in residents if holder["rank"] is not None]
     owner = min(ranked, key=lambda h: h["rank"] or 0) if ranked else residents[0]
-    spare_card = any(not card["peak"] for card in quota["cards"])
+    in_use = sum(bool(card["peak"]) for card in quota["cards"])
+    spare_card = in_use < min(len(quota["cards"]), refusal["visible"])
 
     def is_visitor(holder: Holder) -> bool:
         if owner["rank"] is not None and holder["rank"] not in (None, owner["rank"]):

@@ -110,12 +110,15 @@ _WORDINGS = (
     _Wording("vllm_profiling", r"errorinmemoryprofiling\.initialfreememory"),
     _Wording(
         "host",
-        "noderunninglowonmemory|defaultcpuallocator:can'tallocatememory|outofmemory:killedprocess",
+        "noderunninglowonmemory|outofmemory:killedprocess"
+        "|defaultcpuallocator:(?:can'tallocate|notenough)memory",
     ),
     _Wording(
         "bare",
-        r"error:(?:cuda)?outofmemory(?!\.triedtoallocate\d|\.allocationwas)"
-        r"|cudafailure\d*'outofmemory|resource_exhausted:outofmemory"
+        r"error:cudaoutofmemory(?!\.triedtoallocate\d|\.allocationwas)"
+        r"|(?:cuda(?:driver|runtime)?error(?:\(2\))?|\[cuda\]|cu(?:mem|ctx)\w{1,20}failed):outofmemory"
+        r"|outofmemoryerror:(?:allocationondevice(?!\d+would)|outofmemoryallocating\d)"
+        r"|cudafailure\d*'outofmemory|failedtocudacalloc|resource_exhausted:outofmemory"
         r"|cuda_error_out_of_memory|cudaerrormemoryallocation|status_alloc_failed",
     ),
 )
@@ -130,13 +133,21 @@ _CLUES = (
         | (?<=allowedmemory)() | (fraction\):) | (?<=workspacememory)() | (for\w{1,80}withsize)
         | (ondevice) | (utilization\(\d) | (forthecache) | (?<=noavailablememory)()
         | (?<=errorinmemory)() | (profiling\.initial) | (?<=lowonmemory)() | (:killed)
-        | (?<=tallocatememory)() | (?<=error:outofmemory)() | (?<=cudaoutofmemory)()
+        | (?<=tallocatememory)() | (?<=enoughmemory)() | (?<=cudaoutofmemory)()
         | (?<=kvcachememory)() | (_utilization`)
         | (?<=_of_memory)() | (?<=errormemory)() | (?<=ofmemory)() )""",
         re.VERBOSE,
     ),
-    re.compile(rb"allo(?:(c_failed)|(?<=alignedallo)()|(?<=butallo)()|(wedafterlocking))"),
+    re.compile(
+        rb"""allo(?: (c_failed) | (?<=alignedallo)() | (?<=butallo)() | (wedafterlocking)
+        | (cationondevice) | (?<=memoryerror:allo)() | (?<=cudacallo)() | (c\d+bytes)
+        | (?<=cpuallo)() )""",
+        re.VERBOSE,
+    ),
     re.compile(rb"maxseqlen\(\d"),
+    re.compile(
+        rb":out(?:(?<=failed:out)()|(?<=cuda\]:out)()|(?<=cudaerror:out)()|(?<=error:out)())"
+    ),
 )
 
 _LOWER = bytes(range(256)).lower()
@@ -158,7 +169,7 @@ _UNITS = {"bytes": 1, "kib": 2**10, "mib": 2**20, "mb": 2**20, "gib": 2**30}
 _FIGURE = rf"(?P<\1>\\d{{1,20}}(?:\\.\\d{{1,20}})?(?:{'|'.join(_UNITS)})?)"
 
 _CHUNK, _OVERLAP, _CLUE = 2**17, 2**14, 2**9
-_COMPRESSED = (b"\x1f\x8b", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"PK\x03\x04")
+_COMPRESSED = (b"\x1f\x8b", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"PK\x03\x04", b"BZh")
 
 
 def parse(text: str) -> list[Message]:
@@ -183,8 +194,10 @@ def scan(log: BinaryIO) -> list[Message]:
 
 
 def telling(messages: list[Message]) -> list[Message]:
-    """The errors that say more than "out of memory", or else all of them."""
-    return [message for message in messages if message.kind != "bare"] or messages
+    """The errors, less any bare "out of memory" that may be the echo of a fuller one."""
+    if all(message.kind in ("bare", "host") for message in messages):
+        return messages
+    return [message for message in messages if message.kind != "bare"]
 
 
 def most_telling(messages: list[Message]) -> Message | None:
@@ -220,12 +233,31 @@ def _parse(data: bytes, rest: bytes = b"") -> Iterator[Message]:
 def _read(wording: _Wording, text: str) -> Message:
     found: dict[str, str] = {}
     for field in wording.fields:
-        if match := re.search(re.sub(r"(?<!P)<(\w+)>", _FIGURE, field), text):
+        if match := re.search(_pattern(field), text):
             found = {**match.groupdict(), **found}
     name = found.pop("name", "")
     if wording.kind == "vllm_startup" and "free" in found:  # as in (3.5/44.4 GiB)
         found["free"] += "gib"
-    return Message(wording.kind, {label: _number(value) for label, value in found.items()}, name)
+    figures = {label: _number(value) for label, value in found.items()}
+    if wording.kind == "torch":
+        _find_own(figures, text)
+    return Message(wording.kind, figures, name)
+
+
+def _find_own(figures: dict[str, int], text: str) -> None:
+    """In a container, torch lists its own process as a stranger. On WSL, its figure is absurd."""
+    if figures.get("own", 0) > figures.get("total", 0):
+        del figures["own"]
+    if "own" in figures or "allocated" not in figures:
+        return
+    held = figures["allocated"] + figures.get("unallocated", 0)
+    listed = map(_number, re.findall(_pattern(r"process\d+has<used>"), text))
+    if possible := [used for used in listed if held <= used <= figures.get("total", 0)]:
+        figures["own"] = min(possible)
+
+
+def _pattern(field: str) -> str:
+    return re.sub(r"(?<!P)<(\w+)>", _FIGURE, field)
 
 
 def _number(figure: str) -> int:

@@ -30,8 +30,8 @@ class Shortage:
     """False if the request may have been larger than `requested`."""
     unallocated: int | None = None
     """What torch held but had no tensor in, if that is known."""
-    piecemeal: bool = False
-    """Whether torch was already using expandable segments."""
+    piecemeal: bool | None = None
+    """Whether torch was already using expandable segments, if that is known."""
     ceiling: int | None = None
     """The largest quota that the card could hold, if it was a quota that refused."""
 
@@ -74,6 +74,11 @@ def judge(shortage: Shortage) -> Verdict:
             f"{shortage.room.capitalize()} was full.",
             f"hold less at once (a smaller batch, cache or model), or {_more(shortage)}.",
         )
+    if not shortage.requested:
+        return shortage.verdict(
+            f"{shortage.room.capitalize()} had no room for a CUDA context.",
+            f"start fewer processes on it, or {_more(shortage)}.",
+        )
     shrink = f"shrink that request by at least {format_size(shortage.short)}"
     if shortage.short >= shortage.requested:
         shrink = f"free {format_size(shortage.short)} before that request"
@@ -87,8 +92,11 @@ def judge(shortage: Shortage) -> Verdict:
 
 def _fragmented(shortage: Shortage, unallocated: int) -> Verdict:
     change = "set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
+    otherwise = f"allocate long-lived tensors before short-lived ones, or {_more(shortage)}."
     if shortage.piecemeal:
-        change = f"allocate long-lived tensors before short-lived ones, or {_more(shortage)}."
+        change = otherwise
+    elif shortage.piecemeal is None:
+        change += f" If that was set already, {otherwise}"
     verdict = shortage.verdict(
         "torch's cache was fragmented.",
         change,

@@ -68,6 +68,7 @@ struct refusal {
     uint64_t own, orphaned;       // parts of `used`: the asker's and the orphans'
     uint64_t card_free, managed;  // the card's free bytes, and those charged to any quota
     int32_t pid, rank;
+    int visible;  // how many cards the asker could see
     uint32_t cause;
     char call[28], uuid[UUID_SIZE];
     struct holder holders[MAX_HOLDERS];  // the largest, in no order

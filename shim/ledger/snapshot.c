@@ -83,6 +83,7 @@ static void write_refusals(FILE *out, const struct quota_file *file) {
         NUMBER(refusal, managed);
         SIGNED(refusal, pid);
         SIGNED(refusal, rank);
+        SIGNED(refusal, visible);
         write_holders(out, refusal);
         fprintf(out, "\"cause\":\"%s\"},", causes[refusal->cause % COUNT(causes)]);
     }

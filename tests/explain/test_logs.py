@@ -1,7 +1,9 @@
 """`explain --log`: errors as they reach people, through loggers, terminals and clipboards."""
 
+import bz2
 import gzip
 import json
+import lzma
 import textwrap
 import tracemalloc
 
@@ -26,7 +28,7 @@ ERRORS = {
         "torch.cuda.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. GPU 1 has a "
         "total capacty of 8.00 GiB of which 0 bytes is free. Of the allocated memory 4.50 GiB is "
         "allocated by PyTorch, and 3.00 GiB is reserved by PyTorch but unallocated.",
-        ["fragmented", "on cuda:1", "Cached 3 GiB"],
+        ["fragmented", "on cuda:1", "Cached 3 GiB", "If that was set already, allocate"],
     ),
     "torch 1.13": (
         "RuntimeError: CUDA out of memory. Tried to allocate 20.00 MiB (GPU 0; 16.00 GiB total "
@@ -45,6 +47,36 @@ ERRORS = {
         ["don't show why", "Requested 3.75 GiB"],
     ),
     "no figures": ("torch.AcceleratorError: CUDA error: out of memory", ["too few figures"]),
+    "torch, in a container": (
+        "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 1.50 GiB. GPU 0 has a total "
+        "capacity of 79.15 GiB of which 1.02 GiB is free. Process 111 has 70.00 GiB memory in use. "
+        "Process 222 has 8.11 GiB memory in use. Of the allocated memory 7.50 GiB is allocated by "
+        "PyTorch, and 100.00 MiB is reserved by PyTorch but unallocated.",
+        ["Others held the memory", "8.11 GiB this process 70.02 GiB other processes"],
+    ),
+    "torch, alone in a container": (
+        "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 896.00 MiB. GPU 3 has a "
+        "total capacity of 23.64 GiB of which 320.50 MiB is free. Process 881234 has 23.32 GiB "
+        "memory in use. Of the allocated memory 19.10 GiB is allocated by PyTorch, and 90.05 MiB "
+        "is reserved by PyTorch but unallocated.",
+        ["held outside torch's tensors", "Outside torch 4.13 GiB in this process"],
+    ),
+    "torch on WSL": (
+        LARGE.replace("17.52", "17179869184.00"),
+        ["One request was larger", "Held by 17.03 GiB torch, in this process"],
+    ),
+    "cudaMallocAsync": ("torch.OutOfMemoryError: Allocation on device", ["too few figures"]),
+    "Triton": ("RuntimeError: Triton Error [CUDA]: out of memory", ["too few figures"]),
+    "NCCL": ("NCCL WARN Failed to CUDA calloc 10485760 bytes", ["too few figures"]),
+    "PyCUDA": ("pycuda._driver.MemoryError: cuMemAlloc failed: out of memory", ["too few figures"]),
+    "CuPy": (
+        "cupy.cuda.memory.OutOfMemoryError: Out of memory allocating 8,000,000,000 bytes",
+        ["too few figures"],
+    ),
+    "torch, on the host": (
+        "RuntimeError: DefaultCPUAllocator: not enough memory: you tried to allocate 1000 bytes.",
+        ["main memory, not GPU memory"],
+    ),
     "cuBLAS": (
         "RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
         ["too few figures"],
@@ -85,6 +117,12 @@ ERRORS = {
         "Based on the available memory, the estimated maximum model length is 36864. Try "
         "increasing `gpu_memory_utilization` when initializing the engine.",
         ["Needed 16 GiB for one request of 131072", "Left 4.5 GiB", "--max-model-len to 36864"],
+    ),
+    "vLLM empty cache": (
+        "ValueError: To serve at least one request with the model's max seq len (131072), (16.00 "
+        "GiB KV cache is needed, which is larger than the available KV cache memory (0.00 GiB). "
+        "Based on the available memory, the estimated maximum model length is 0.",
+        ["give vLLM 16GiB more, or use a smaller model"],
     ),
     "vLLM 0.6 short cache": (
         "ValueError: The model's max seq len (32768) is larger than the maximum number of tokens "
@@ -168,6 +206,8 @@ def test_however_it_was_saved(saved):
         NOISE,
         "[W102 CUDACachingAllocator.cpp:3934] memory allocation failed with OOM on device 0",
         '    if "CUDA out of memory" in str(error):\nexcept torch.OutOfMemoryError:\n',
+        "psycopg2.errors.OutOfMemory: ERROR:  out of memory",
+        "sqlite3.OperationalError: out of memory",
         "Free memory on device (70.0/79.25 GiB) on startup. Desired GPU memory utilization is",
     ],
 )
@@ -175,8 +215,14 @@ def test_a_log_with_no_such_error(log):
     assert answer(log).startswith("No out-of-memory error was found in this log.")
 
 
-def test_a_compressed_log_is_not_taken_for_a_clean_one():
-    assert "compressed" in answer(gzip.compress(LARGE.encode()), status=1)
+@pytest.mark.parametrize("library", [gzip, bz2, lzma])
+def test_a_compressed_log_is_not_taken_for_a_clean_one(library):
+    assert "compressed" in answer(library.compress(LARGE.encode()), status=1)
+
+
+def test_an_error_on_the_host_does_not_hide_one_on_the_card():
+    said = answer(f"{ERRORS['Ray'][0]}\n{ERRORS['no figures'][0]}")
+    assert said.index("main memory") < said.index("It ran out of GPU memory")
 
 
 def test_each_sort_of_error_is_told_once_and_its_echoes_not_at_all():

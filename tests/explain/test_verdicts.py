@@ -91,6 +91,12 @@ def test_a_card_too_full_for_a_context(simulate):
     assert "The request was for a CUDA context" in answer
 
 
+def test_a_card_smaller_than_a_context(simulate):
+    node = simulate("1x200MiB", context_cost=300 * MiB)
+    assert node.member(None, context=False)("code(cu.use)") == OOM
+    assert "The card had no room for a CUDA context." in explain(node)
+
+
 def test_a_quota_that_only_observes_took_the_card(simulate):
     node = simulate()
     member = node.member(8 * GiB)
@@ -175,9 +181,15 @@ def test_a_rank_put_memory_on_another_ranks_card(simulate, ranked):
     assert "with 300 MiB on other cards" in answer
 
 
-@pytest.mark.parametrize(("gpus", "blamed"), [("2x16GiB", True), ("1x16GiB", False)])
-def test_ranks_on_one_card_are_blamed_only_if_they_left_another_empty(simulate, gpus, blamed):
+@pytest.mark.parametrize(
+    ("gpus", "visible", "blamed"),
+    [("2x16GiB", "0,1", True), ("2x16GiB", "1", False), ("1x16GiB", "0", False)],
+)
+def test_ranks_on_one_card_are_blamed_only_if_they_left_another_empty(
+    simulate, gpus, visible, blamed
+):
     node = simulate(gpus)
+    node.environ["CUDA_VISIBLE_DEVICES"] = visible
     launcher = node.member(8 * GiB, context=False)
     zero, one = (node.join(launcher, RANK=rank) for rank in "01")
     zero("cu.plain(5 * GiB); None")
@@ -237,6 +249,9 @@ def test_choosing_among_quotas(simulate):
     assert f"{identity} {HOSTILE_SHOWN}" in latest
     for name in (HOSTILE_NAME, HOSTILE_SHOWN, identity, "[RED]"):
         assert explain(node, name).startswith(f'Quota "{HOSTILE_SHOWN}"')
+
+    narrow = {**node.environ, "PYTHONIOENCODING": "latin-1"}
+    assert explain(node, identity, env=narrow).startswith(f'Quota "{HOSTILE_SHOWN[:-2]}??"')
 
     node.member(2 * GiB, name="Other")
     assert "A later quota of this name has had no failure." in explain(node, "Other")
