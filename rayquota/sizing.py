@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import click
 
+from rayquota import process, records
+from rayquota.cards import node_cards
 from rayquota.cluster import observing
 from rayquota.explain import from_quota
 from rayquota.explain.verdict import as_option, paragraph, round_up
@@ -13,37 +17,78 @@ from rayquota.text import printable
 
 _MARGIN = 0.05
 _GREEDY = 0.85
+_MOST_NAMED = 8
 
 
-def print_report(record: QuotaRecord) -> None:
+def print_report(record: QuotaRecord, status: int) -> None:
     """Print an observing quota's peaks and a quota that fits them, on standard error."""
-    parts = [f'rayquota: observed "{printable(record["name"])}"', *describe(record)]
+    reached = f", {how_far(status)}." if status else ""
+    parts = [paragraph(f'rayquota: observed "{record["name"]}"{reached}'), *describe(record)]
+    if pids := [str(member["pid"]) for member in record["members"] if member["cards"]]:
+        parts.append(paragraph(f"It may yet need more. Still on a card: pid {', '.join(pids)}."))
+    if names := list(dict.fromkeys(f'"{other["name"]}"' for other in begun_since(record))):
+        parts.append(
+            paragraph(
+                "Any part of it that has a quota of its own is left out. These began meanwhile: "
+                f"{', '.join(names[:_MOST_NAMED])}{', and more' if names[_MOST_NAMED:] else ''}."
+            )
+        )
     click.echo("\n" + "\n\n".join(parts), err=True)
 
 
-def describe(record: QuotaRecord) -> list[str]:
-    """The report's paragraphs, which take in the quota's Ray workers on other nodes."""
-    elsewhere, problems = observing.on_other_nodes(record)
-    return [*_findings(record, elsewhere), *map(paragraph, problems)]
+def how_far(status: int) -> str:
+    """How much of a command the figures cover."""
+    return f"only up to where it {process.describe(status)}" if status else "up to its end"
 
 
-def _findings(record: QuotaRecord, elsewhere: dict[str, QuotaRecord]) -> list[str]:
-    rows = [
-        (printable(f"{node} GPU {index}".lstrip()), card)
-        for node, part in {"": record, **elsewhere}.items()
-        for index, card in enumerate(part["cards"])
-        if card["peak"] or card["refusals"]
+def begun_since(record: QuotaRecord) -> list[QuotaRecord]:
+    """The ledger's later quotas that have asked for memory."""
+    return [
+        other
+        for other in records.read_all(ended=True)[0]
+        if other["created"] > record["created"] and any(map(_was_used, other["cards"]))
     ]
-    if not rows:
+
+
+def describe(record: QuotaRecord, inner: Sequence[QuotaRecord] = ()) -> list[str]:
+    """The report's paragraphs, which take in the quota's Ray workers on other nodes.
+
+    Args:
+        record: The observing quota.
+        inner: Quotas that the command made for itself. They are shown, but get no advice.
+    """
+    elsewhere, problems = observing.on_other_nodes(record)
+    return [*_findings({"": record, **elsewhere}, inner), *map(paragraph, problems)]
+
+
+def _findings(observed: dict[str, QuotaRecord], inner: Sequence[QuotaRecord]) -> list[str]:
+    rows = [row for node, part in observed.items() for row in _rows(node, part)]
+    theirs = [row for part in inner for row in _rows(f'"{part["name"]}"', part)]
+    if not rows + theirs:
         return ["It used no GPU memory."]
-    failed = [part for part in (record, *elsewhere.values()) if from_quota.last_trouble(part)]
-    if failed:
+    busiest = dict(sorted(theirs, key=lambda row: row[1]["peak"]))  # of each name and card
+    table = _table(rows + sorted(busiest.items()))
+    if failed := [part for part in (*observed.values(), *inner) if from_quota.last_trouble(part)]:
         return [
-            _table(rows),
+            table,
             from_quota.explain(failed[0]).render(),
             "No quota is suggested, as a memory error may have hidden its real peak.",
         ]
-    return [_table(rows), *_advice([card for _, card in rows])]
+    return [table, *(_advice([card for _, card in rows]) if rows else [])]
+
+
+def _rows(label: str, record: QuotaRecord) -> list[tuple[str, QuotaCard]]:
+    # A quota for another node has all of its cards, in order.
+    here = {card.uuid: card.index for card in node_cards()}
+    return [
+        (printable(f"{label} GPU {here.get(card['uuid'], index)}".lstrip()), card)
+        for index, card in enumerate(record["cards"])
+        if _was_used(card)
+    ]
+
+
+def _was_used(card: QuotaCard) -> bool:
+    return bool(card["peak"] or card["refusals"])
 
 
 def _table(rows: list[tuple[str, QuotaCard]]) -> str:

@@ -66,6 +66,7 @@ def plan(gpus: str, timeout: float, inside: bool, command: Sequence[str]) -> Non
     with Simulator(gpus) as simulator:
         # A cluster that is already running would put the command's workers on its real cards.
         environ = {**simulated_environment(simulator), "RAY_ADDRESS": "local"}
+        environ["RAYQUOTA_DIR"] = str(simulator.directory / "ledger")  # All in it is the command's.
         status = supervisor.run(again, environ)
     process.exit_like(status)
 
@@ -80,15 +81,15 @@ def _observe(
     supervisor.end_descendants()
 
     record = records.read(quota.path)
-    fits = not from_quota.failures(record)
-    finished = status == 0 and not supervisor.timed_out
+    inner = sizing.begun_since(record)
+    fits = not any(map(from_quota.failures, (record, *inner)))
     if supervisor.timed_out:
         reached, status = f"as far as it got in {timeout:g} s", 0
     else:
-        reached = "up to its end" if finished else f"only up to where it {process.describe(status)}"
+        reached = sizing.how_far(status)
     parts = [
-        click.style(paragraph(f"rayquota: {_answer(record, fits, gpus, reached)}"), bold=True),
-        *sizing.describe(record),
+        click.style(paragraph(f"rayquota: {_answer(record, inner, gpus, reached)}"), bold=True),
+        *sizing.describe(record, inner),
         paragraph(
             "This is an estimate from simulated cards. Kernels compute nothing there, so sizes "
             "that depend on results may differ, as may contexts and libraries' workspaces."
@@ -98,9 +99,11 @@ def _observe(
     process.exit_like(status if fits else 1)
 
 
-def _answer(record: QuotaRecord, fits: bool, gpus: str, reached: str) -> str:
-    if not fits:
+def _answer(record: QuotaRecord, inner: list[QuotaRecord], gpus: str, reached: str) -> str:
+    if from_quota.failures(record):
         return f"it does not fit on {gpus}."
-    if not any(card["peak"] for card in record["cards"]):
+    if any(map(from_quota.failures, inner)):
+        return f"it does not fit on {gpus}, with the quotas that it sets itself."
+    if not inner and not any(card["peak"] for card in record["cards"]):
         return f"no estimate: it touched no card, {reached}."
     return f"it fits on {gpus}, {reached}."

@@ -71,7 +71,7 @@ def run(
     if observe and quota:
         from rayquota import records, sizing
 
-        sizing.print_report(records.read(quota.path))
+        sizing.print_report(records.read(quota.path), status)
     process.exit_like(status)
 
 

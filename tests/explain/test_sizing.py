@@ -1,6 +1,7 @@
 """`run --observe` and `plan`."""
 
 import os
+import signal
 
 import pytest
 from explain.answers import HOSTILE_NAME, HOSTILE_SHOWN, TORCH, explain, python, suggested, words
@@ -11,6 +12,7 @@ import os, signal, subprocess, sys
 from rayquota.doctor.driver import Driver
 cu, GiB = Driver(), 2**30
 """
+OWN_QUOTA = ("rayquota", "run", "--gpu-memory", "4GiB", "--name", "own", "--")
 
 
 def observe(node, *command, name="observed"):
@@ -84,10 +86,36 @@ def test_no_quota_is_suggested_for_a_run_that_the_card_cut_short(simulate):
 
 
 def test_a_command_that_uses_no_card(simulate):
-    assert observe(simulate(), "sh", "-c", "exit 3", name=HOSTILE_NAME) == (
-        3,
+    assert observe(simulate(), "sh", "-c", "exit 0", name=HOSTILE_NAME) == (
+        0,
         f'rayquota: observed "{HOSTILE_SHOWN}" It used no GPU memory.',
     )
+
+
+def test_observe_does_not_vouch_for_what_it_never_saw(simulate):
+    node, take = simulate(), DRIVER + "cu.use(); cu.plain(GiB)\n"
+    status, report = observe(node, *python(take + "sys.exit(3)"))
+    assert status == 3
+    assert report.startswith('rayquota: observed "observed", only up to where it exited with')
+
+    holder = python(take + "os.close(2); print(os.getpid(), flush=True); signal.pause()")
+    done = node.cli("run", "--observe", "sh", "-c", '("$@" 2>&1 &) | head -1', "sh", *holder)
+    os.kill(int(done.stdout), signal.SIGKILL)
+    assert f"It may yet need more. Still on a card: pid {int(done.stdout)}." in done.stderr
+
+    _, report = observe(node, *OWN_QUOTA, *python(take))
+    assert report.endswith('quota of its own is left out. These began meanwhile: "own".')
+
+
+def test_plan_counts_the_quotas_that_the_command_sets_itself(simulate):
+    program = python(DRIVER + "cu.use(1); cu.plain(int(sys.argv[1]) * GiB)")
+    plan = ("plan", "--gpus", "2x8GiB", "--", *OWN_QUOTA, *program)
+    fitting, failing = (simulate().cli(*plan, gib) for gib in (3, 6))
+    assert (fitting.returncode, failing.returncode) == (0, 1)
+    assert "it fits on 2x8GiB, up to its end." in fitting.stderr
+    assert '"own" GPU 1 3.29 GiB 3 GiB 8 GiB' in words(fitting.stderr)
+    assert "does not fit on 2x8GiB, with the quotas that it sets itself" in words(failing.stderr)
+    assert 'Quota "own" (ended) on GPU 1' in failing.stderr
 
 
 def test_plan_ends_a_server_and_reports_how_far_it_got(simulate):
