@@ -11,6 +11,7 @@ import secrets
 import site
 import socket
 import tempfile
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -185,7 +186,7 @@ class Cluster:
 @contextlib.contextmanager
 def cluster(
     nodes: int | None = None,
-    gpus: str | Sequence[str | None] = "2x48GiB",
+    gpus: str | Sequence[str | None] | None = "2x48GiB",
     *,
     runtime_env: Mapping[str, Any] | None = None,
     connect: bool = True,
@@ -207,7 +208,8 @@ def cluster(
     """
     import ray
 
-    specs = [gpus] * (1 if nodes is None else nodes) if isinstance(gpus, str) else list(gpus)
+    alike = 1 if nodes is None else nodes
+    specs = [gpus] * alike if gpus is None or isinstance(gpus, str) else list(gpus)
     if not specs:
         raise RayquotaError("A test cluster needs at least one node.")
     if nodes not in (None, len(specs)):
@@ -245,13 +247,14 @@ def pytest_configure(config: pytest.Config) -> None:
     """Add the `gpu_cluster` fixture. Only a run that names this module as a plugin gets here."""
     import pytest
 
-    class Fixtures:
-        @pytest.fixture(scope="module")
-        def gpu_cluster(self, request: pytest.FixtureRequest) -> Iterator[Cluster]:
-            """A cluster for this module's tests, which its `gpu_cluster` mark can describe."""
-            mark = request.node.get_closest_marker("gpu_cluster")
-            with cluster(*mark.args, **mark.kwargs) if mark else cluster() as started:
-                yield started
+    @pytest.fixture(scope="module")
+    def gpu_cluster(request: pytest.FixtureRequest) -> Iterator[Cluster]:
+        """A cluster for this module's tests, which its `gpu_cluster` mark can describe."""
+        mark = request.node.get_closest_marker("gpu_cluster")
+        with cluster(*mark.args, **mark.kwargs) if mark else cluster() as started:
+            yield started
 
+    fixtures = types.ModuleType(f"{__name__}.fixtures")
+    vars(fixtures).update(gpu_cluster=gpu_cluster)
     config.addinivalue_line("markers", "gpu_cluster(...): arguments of rayquota.testing.cluster")
-    config.pluginmanager.register(Fixtures())
+    config.pluginmanager.register(fixtures)
