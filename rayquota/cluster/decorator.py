@@ -8,7 +8,7 @@ import functools
 import inspect
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, Protocol, TypeVar, overload
 
 import ray
 from ray.util.placement_group import PlacementGroup
@@ -34,7 +34,7 @@ _FRESH_ROOM_SECONDS = 1  # Ample for Ray to count a share that was just returned
 _last_removed: str | None = None
 
 
-class _Remote:
+class Remote:
     """A Ray class or function, and the options to call it with."""
 
     def __init__(self, target: Any, options: dict[str, Any]) -> None:
@@ -49,15 +49,21 @@ class _Remote:
 
         Unlike Ray's own `options`, a `runtime_env` here adds to the decorator's.
         """
-        merged = {**self._options, **options}
-        ours, theirs = self._options.get("runtime_env"), options.get("runtime_env")
-        if ours and theirs:
-            variables = {**environment.variables_of(ours), **environment.variables_of(theirs)}
-            merged["runtime_env"] = environment.with_variables({**ours, **theirs}, variables)
-        has_quota = environment.OWN_QUOTA in environment.variables_of(merged.get("runtime_env"))
-        if has_quota and "gpu_memory" not in options:
-            merged["gpu_memory"] = None  # It came from rayquota.options or group.options.
+        earlier = dict(self._options)
+        if earlier["gpu_memory"] is None and "gpu_memory" in options:
+            del earlier["num_gpus"]  # It stood for the size that is being replaced.
+        merged = {**earlier, **options}
+        ours, theirs = earlier.get("runtime_env") or {}, options.get("runtime_env") or {}
+        variables = environment.variables_of(theirs)
+        # A worker's own runtime environment has this variable too, but says nothing of a card.
+        if variables.get(environment.OWN_QUOTA) and options.get("num_gpus"):
+            merged["gpu_memory"] = options.get("gpu_memory")  # From options or group.options.
         else:
+            variables.pop(environment.OWN_QUOTA, None)
+        if ours or theirs:
+            variables = {**environment.variables_of(ours), **variables}
+            merged["runtime_env"] = {**ours, **theirs, "env_vars": variables}
+        if merged["gpu_memory"] is not None or "gpu_memory" in options:
             _check(merged)
         changed = copy.copy(self)
         changed._options = merged
@@ -86,7 +92,7 @@ class _Remote:
         return self.plain.options(**options)
 
 
-class RemoteFunction(_Remote, Generic[P, T]):
+class RemoteFunction(Remote, Generic[P, T]):
     """A function that runs in a fresh worker with its own quota."""
 
     def remote(self, *args: P.args, **kwargs: P.kwargs) -> ray.ObjectRef[T]:
@@ -95,8 +101,20 @@ class RemoteFunction(_Remote, Generic[P, T]):
         return result
 
 
-class RemoteClass(_Remote, Generic[T]):
+class RemoteClass(Remote, Generic[T]):
     """A class whose actors each have their own quota."""
+
+    def __getattr__(self, name: str) -> Any:
+        """The class's own attributes, which its methods may well reach through this name."""
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __mro_entries__(self, bases: object) -> NoReturn:
+        raise RayquotaError(
+            f"{self._name} is decorated, so it can't be a base class. Derive from a plain class, "
+            "and decorate the result."
+        )
 
     def remote(self, *args: Any, **kwargs: Any) -> ActorProxy[T]:
         """Create the actor. The handle returns at once, and it starts when some card has room."""
@@ -130,7 +148,8 @@ class RemoteClass(_Remote, Generic[T]):
         reservation = sweeper.new_reservation()
         try:
             request = functools.partial(_request, plan, options)
-            found = _reserve_now(reservation, plan, request) if len(plan.sites) > 1 else None
+            choice = len(plan.sites) > 1 or any(s.fraction < plan.fraction for s in plan.sites)
+            found = _reserve_now(reservation, plan, request) if choice else None
             group, fraction = found or (
                 reservation.reserve(**request(plan.fraction)),
                 plan.fraction,
@@ -222,7 +241,10 @@ class _Decorator(Protocol):
 
 
 def remote(
-    *, gpu_memory: int | str, card_memory: int | str | None = None, **ray_options: Any
+    *positional: NoReturn,  # So that a bare @remote is told what is missing.
+    gpu_memory: int | str,
+    card_memory: int | str | None = None,
+    **ray_options: Any,
 ) -> _Decorator:
     """`ray.remote` for a class or function that is held to a GPU memory quota.
 
@@ -231,10 +253,12 @@ def remote(
 
     Args:
         gpu_memory: The limit for each actor or task, including the CUDA context.
-        card_memory: The capacity of the cards that the autoscaler will add, for a cluster that
-            has none big enough yet.
+        card_memory: The capacity of the cards that the autoscaler will add, if the cluster has
+            none big enough yet, or only larger ones.
         **ray_options: Any option of `ray.remote` but `num_gpus`.
     """
+    if positional:
+        raise RayquotaError('Give only named options: rayquota.remote(gpu_memory="20GiB")(Class).')
     options = {**ray_options, "gpu_memory": gpu_memory, "card_memory": card_memory}
     _check(options)
 

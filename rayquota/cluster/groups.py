@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rayquota import cards
 from rayquota.cluster import environment, placement, private, reservations, seating
-from rayquota.cluster.decorator import RemoteClass
+from rayquota.cluster.decorator import Remote
 from rayquota.cluster.nodes import live_nodes
 from rayquota.cluster.sweeper import lost_node_message, new_reservation
 from rayquota.errors import AdmissionError, RayquotaError
@@ -88,10 +88,15 @@ class Group:
         `gpu_memory` that it was declared with.
         """
         self._check_alive()
-        if isinstance(actor_class, RemoteClass):
+        if isinstance(actor_class, Remote):
             declared = actor_class.ray_options()
         elif inspect.isclass(actor_class):
             actor_class, declared = ray.remote(actor_class), {}
+        elif not hasattr(actor_class, "options"):
+            raise RayquotaError(
+                f"launch takes a class, not {actor_class!r}. To give a rank Ray options, use "
+                "Theirs.options(**group.options(rank, **ray_options)).remote()."
+            )
         else:
             declared = private.declared_options(actor_class)
         kept = {

@@ -22,6 +22,7 @@ from rayquota.errors import CardError, RayquotaError, SizeError
 from rayquota.sizes import format_size, largest_within, parse_size
 
 _REPROBE_SECONDS = 60
+_NARROWING = ("accelerator_type", "resources", "memory", "label_selector", "scheduling_strategy")
 
 _log = logging.getLogger("rayquota")
 _capacities: dict[str, int] = {}
@@ -77,10 +78,13 @@ def options(
     The result is a plain dict, which also suits Serve's `ray_actor_options` and Data's
     `map_batches`. Each actor or task that is given it gets a quota of its own.
 
+    It needs the cards' capacity. So without `card_memory` it starts or joins a cluster, as
+    `.remote()` does: call `ray.init` first.
+
     Args:
         gpu_memory: The limit, such as "20GiB", including the CUDA context.
-        card_memory: The capacity of the cards that the autoscaler will add, for a cluster that
-            has none big enough yet.
+        card_memory: The capacity of the cards that the autoscaler will add, if the cluster has
+            none big enough yet, or only larger ones.
         **ray_options: Other Ray options to merge in, such as `num_cpus` or `runtime_env`.
     """
     check_options(ray_options)
@@ -110,10 +114,11 @@ def plan(
     fitting = sorted((n for n in nodes if known.get(n.id, 0) >= limit), key=lambda n: known[n.id])
     sites = [Site(node, shares.fraction_for(limit, known[node.id])) for node in fitting]
     unfit = [node.id for node in nodes if known.get(node.id, 0) < limit]
-    if sites:
-        return Plan(limit, sites[0].fraction, sites, unfit)
+    fractions = [site.fraction for site in sites]
     if expected and expected >= limit:
-        return Plan(limit, shares.fraction_for(limit, expected), [], unfit)
+        fractions.append(shares.fraction_for(limit, expected))
+    if fractions:
+        return Plan(limit, max(fractions), sites, unfit)
 
     unread = [_failures[node.id][1] for node in nodes if node.id not in known]
     if largest := max([*known.values(), expected or 0]):
@@ -121,10 +126,11 @@ def plan(
             f"No card can hold {format_size(limit)}: the largest that fits is "
             f"{largest_within(largest)} ({largest} bytes)." + "".join(f" {why}" for why in unread)
         )
+    narrowed = [f"{name}={ray_options[name]!r}" for name in _NARROWING if ray_options.get(name)]
     raise CardError(
         " ".join(map(str, unread))
-        or "No node that this request may use has a GPU. If the autoscaler will add one, give its "
-        'cards\' capacity, such as card_memory="79GiB".'
+        or f"No node has a GPU{' and suits ' * bool(narrowed)}{', '.join(narrowed)}. If the "
+        'autoscaler will add one, give its cards\' capacity, such as card_memory="79GiB".'
     )
 
 

@@ -144,6 +144,8 @@ def test_the_promise_outlasts_the_ranks_and_a_class_keeps_its_environment(keep):
         assert run(second, tenants.total) == 4 * GiB
         with pytest.raises(rayquota.RayquotaError, match="ranks are 0 to 0"):
             group.options(1)
+        with pytest.raises(rayquota.RayquotaError, match=r"use Theirs\.options\(\*\*group"):
+            group.launch(Plain.options(max_restarts=1))
 
 
 def test_an_engine_may_shuffle_its_own_actors_among_the_cards(keep):

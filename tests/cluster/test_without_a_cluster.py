@@ -4,6 +4,7 @@ import inspect
 import json
 import os
 import re
+import types
 from pathlib import Path
 
 import pytest
@@ -85,6 +86,8 @@ def test_decorating_needs_no_cluster_and_keeps_the_documentation():
         (lambda: rayquota.remote(gpu_memory="1GiB", num_gpus=0.5), "Remove num_gpus"),
         (lambda: rayquota.remote(gpu_memory="1GiB", max_calls=0)(lambda: 0), "fresh worker"),
         (lambda: rayquota.remote(gpu_memory="1GiB")(ray.remote(lambda: 0)), "rayquota.options"),
+        (lambda: rayquota.remote(lambda: 0, gpu_memory="1GiB"), "only named options"),
+        (lambda: types.new_class("Derived", (Limited,)), "can't be a base class"),
         (lambda: Limited.options(num_gpus=1), "Remove num_gpus"),
         (lambda: Limited.options(gpu_memory="lots"), "lots"),
         (lambda: rayquota.options("1GiB", num_gpus=1), "Remove num_gpus"),
@@ -98,6 +101,11 @@ def test_a_mistake_fails_at_the_call(call, message):
     with pytest.raises(rayquota.RayquotaError, match=message):
         call()
     assert not ray.is_initialized()
+
+
+def test_a_bare_decorator_is_told_what_is_missing():
+    with pytest.raises(TypeError, match=r"missing .* 'gpu_memory'"):
+        rayquota.remote(lambda: 0)
 
 
 def test_options_merge_without_changing_the_callers_and_are_plain_data():
@@ -151,4 +159,5 @@ def test_the_fixture_is_there_only_for_those_who_ask(tmp_path):
     assert "fixture 'gpu_cluster' not found" in unasked.stdout
 
     (tmp_path / "conftest.py").write_text("pytest_plugins = ['rayquota.testing']")
-    assert "2 passed" in python("-m", "pytest", "--strict-markers", cwd=tmp_path).stdout
+    strict = "--strict-markers", "-Werror::pytest.PytestDeprecationWarning"
+    assert "2 passed" in python("-m", "pytest", *strict, cwd=tmp_path).stdout
