@@ -100,6 +100,11 @@ class Quota:
                     raise AdmissionError(f"after {timeout:g} s, {shim.last_error()}")
                 time.sleep(0.02)
 
+    def shrink_to_use(self) -> None:
+        """Lower each limit, and so each promise, for good to what is in use now."""
+        if self._hold:
+            shim.library().rayquota_shrink(self._hold)
+
     def bind(self, rank: int | None = None) -> None:
         """Make this process a member, and the leader of the subprocesses that it starts."""
         if not shim.is_preloaded():

@@ -24,6 +24,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "release": (None, [_HANDLE]),
     "add_card": (ctypes.c_int, [_HANDLE, _TEXT, _U64, _U64]),
     "promise": (ctypes.c_int, [_HANDLE, ctypes.c_int]),
+    "shrink": (None, [_HANDLE]),
     "bind": (ctypes.c_bool, [_TEXT, ctypes.c_int32]),
     "current": (_TEXT, []),
     "note": (None, [_TEXT]),

@@ -174,9 +174,9 @@ def fail_task(error: Exception) -> None:
     worker.deserialize_objects = fail
 
 
-def retire_worker(reason: str) -> None:
-    """End this idle worker once no one needs the objects that it owns."""
-    find("worker").core_worker.drain_and_exit_worker("intentional_system_exit", reason)
+def retire_worker() -> NoReturn:
+    """After a task, end this worker as `max_calls` does: once no one needs the objects it owns."""
+    raise SystemExit(0)
 
 
 def node_gpu_ids() -> list[str] | None:

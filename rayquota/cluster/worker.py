@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import json
 import os
+import sys
 import threading
 from dataclasses import dataclass, field
 from typing import Any
 
 import ray
 
-from rayquota import cards, metrics, quota, shim
+from rayquota import cards, metrics, quota, report, shim
 from rayquota.cluster import private, reservations, shares
 from rayquota.cluster.environment import JOB_QUOTA, OWN_QUOTA, SETUP_HOOK, USER_SETUP_HOOK
-from rayquota.errors import RayquotaError
+from rayquota.errors import LedgerError, RayquotaError
 
-# How long a worker may keep a finished task's promise, in case Ray sends it another such task.
-_IDLE_SECONDS = 2.0
+_EXIT_SECONDS = 2.0  # A worker that takes longer is waiting to be rid of objects that it owns.
+_TOO_EARLY = (
+    "CUDA was started before Ray assigned this worker's card, as by a worker_process_setup_hook. "
+    "Move that work into the actor or task."
+)
 
 
 @dataclass(frozen=True)
@@ -44,7 +50,7 @@ class _Hook:
         self._wanted: _Wanted | None = None
         self._quota: quota.Quota | None = None
         self._visible: str | None = None
-        self._retirement: threading.Timer | None = None
+        self._has_card = False
         self._has_run = False
         private.around_tasks(self._before, self._after)
         private.before_user_code(self._check_has_run)
@@ -60,32 +66,45 @@ class _Hook:
             )
 
     def _before(self) -> None:
-        self._has_run = True
-        if self._retirement:
-            self._retirement.cancel()
+        first, self._has_run = not self._has_run, True
         context = ray.get_runtime_context()
         try:
             ids = context.get_accelerator_ids()["GPU"]
+            self._has_card = bool(ids)
             wanted = self._choose(context, ids)
             self._check_reusable(wanted, ids)
             if wanted != self._wanted:
                 self._join(wanted)
         except Exception as error:
+            if first and isinstance(error, LedgerError) and quota.cuda_started():
+                error = LedgerError(f"{error}. {_TOO_EARLY}")
             if context.get_actor_id():
                 private.stop_worker(f"{type(error).__name__}: {error}")
             private.fail_task(error)
 
     def _after(self) -> None:
-        """Ray has taken back the task's share of the card, so the promise must go back too."""
-        if not (self._wanted and self._wanted.follows_ray and self._wanted.limits):
+        """Ray has taken back the task's share of the card, and may assign any other next."""
+        if not (self._wanted and self._has_card):
             return
         if not quota.cuda_started():
-            self._join(None)
-            return
-        reason = "rayquota ended this idle worker to return its GPU memory."
-        self._retirement = threading.Timer(_IDLE_SECONDS, private.retire_worker, [reason])
-        self._retirement.daemon = True
-        self._retirement.start()
+            if self._wanted.follows_ray:
+                self._join(None)
+        elif self._wanted.follows_ray or len(self._wanted.limits) > 1:
+            # Left to meet another card, it would cost that task one of its retries.
+            lingering = threading.Timer(_EXIT_SECONDS, self._give_back)
+            lingering.daemon = True
+            lingering.start()
+            private.retire_worker()
+
+    def _give_back(self) -> None:
+        """Hold as little as can be, for as long as Ray keeps this finished worker."""
+        if torch := sys.modules.get("torch"):
+            gc.collect()
+            with contextlib.suppress(RuntimeError):  # The task may have broken its context.
+                torch.cuda.empty_cache()
+        record = report.usage()
+        if self._quota and record and record["kind"] == "task" and len(record["members"]) == 1:
+            self._quota.shrink_to_use()
 
     def _choose(self, context: Any, ids: list[str]) -> _Wanted | None:
         """The innermost of its group's quota, its own and the job's."""
@@ -134,7 +153,7 @@ class _Hook:
         elif self._wanted and (wanted != self._wanted or (ids and visible != self._visible)):
             private.stop_worker(
                 "rayquota ended this worker: Ray gave it another card or quota after an earlier "
-                "task had started CUDA in it. Ray retries the task in a fresh worker, up to "
+                "task had started CUDA in it. Ray retries the task, up to "
                 "max_retries. Declare the function with max_calls=1 to avoid the reuse."
             )
 

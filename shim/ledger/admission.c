@@ -52,8 +52,8 @@ static bool survey_file(struct survey *survey, int fd, const char *path) {
     survey->used = plus(survey->used, card->used);
     if (promise > PROMISED) survey->bid = plus(survey->bid, card->limit);
     if (promise == PROMISED) {
-        survey->promised = plus(survey->promised, card->limit);
-        name_holder(survey, &header, card->limit);
+        survey->promised = plus(survey->promised, limit_in_force(card));
+        name_holder(survey, &header, limit_in_force(card));
     }
     return true;
 }
@@ -126,4 +126,18 @@ enum admission rayquota_promise(struct hold *hold, int index) {
         if (verdict != ADMITTED) return verdict;
         nap(nanoseconds(CLOCK_MONOTONIC) * 7919 % (5 * MILLISECOND));  // outbid: break the tie
     }
+}
+
+// A sealed limit can't change under its readers, so the part that is given up is reserved for good.
+EXPORT void rayquota_shrink(struct hold *hold) {
+    struct header *header = &hold->file->header;
+    hold_lock(hold);
+    for (unsigned i = 0; i < least_of(header->card_count, MAX_CARDS); i++) {
+        struct card *card = &header->cards[i];
+        uint64_t room = minus(card->limit, plus(card->used, card->reserved));
+        card->reserved += room;
+        card->returned += room;
+        card->returned_seal = card->returned ^ card->seal;
+    }
+    hold_unlock(hold);
 }

@@ -50,13 +50,14 @@ static int probe(struct hold *hold) { return hold_probe(hold, &(struct stat){0})
 // The shares are the truth, and each has one writer. A death may leave the sums half updated.
 static void recount(struct quota_file *file) {
     for (unsigned card = 0; card < least_of(file->header.card_count, MAX_CARDS); card++) {
-        uint64_t used = 0, reserved = 0;
+        struct card *sums = &file->header.cards[card];
+        uint64_t used = 0, reserved = sums->limit - limit_in_force(sums);
         for (unsigned i = 0; i < slot_count(&file->header); i++) {
             used = plus(used, file->slots[i].shares[card].used);
             reserved = plus(reserved, file->slots[i].shares[card].reserved);
         }
-        file->header.cards[card].used = used;
-        file->header.cards[card].reserved = reserved;
+        sums->used = used;
+        sums->reserved = reserved;
     }
 }
 

@@ -18,11 +18,20 @@ struct card {
     char uuid[UUID_SIZE];
     uint64_t capacity, limit, seal;
 
+    // The part of the limit that was given up, which counts as reserved, and its own checksum.
+    uint64_t returned, returned_seal;
+
     _Atomic uint64_t promise;
     uint64_t used, reserved;  // sums over the members' shares, rebuilt after a death
     uint64_t peak, largest_request, refusals;
     uint64_t joint_peak;  // with no limit: the most that living members' own peaks added up to
 };
+
+// A figure that is damaged, or half written, leaves the whole limit promised.
+static inline uint64_t limit_in_force(const struct card *card) {
+    bool sound = card->returned_seal == (card->returned ^ card->seal);
+    return minus(card->limit, sound ? card->returned : 0);
+}
 
 // One member's part of one card.
 struct share {

@@ -34,7 +34,7 @@ static void write_cards(FILE *out, const struct header *header) {
         fputc('{', out);
         TEXT(card, uuid);
         NUMBER(card, capacity);
-        NUMBER(card, limit);
+        fprintf(out, "\"limit\":%" PRIu64 ",", limit_in_force(card));
         NUMBER(card, peak);
         NUMBER(card, joint_peak);
         NUMBER(card, largest_request);

@@ -172,10 +172,57 @@ def test_each_decorated_task_gets_a_fresh_worker(keep):
     assert not get(task.options(gpu_memory="2GiB").remote(3 * GiB))[1]
 
 
-def test_a_reused_worker_gives_its_promise_back_when_it_falls_idle(keep):
+def test_a_plain_tasks_worker_ends_with_it_and_gives_its_promise_back(keep):
     task = ray.remote(lambda: tenants.total()).options(**rayquota.options("40GiB"))
     assert [get(task.remote()), get(task.remote())] == [40 * GiB, 40 * GiB]
     eventually(lambda: not any(card["promised"] for card in cards().values()))
+
+
+def test_a_worker_that_ray_keeps_for_its_objects_gives_back_what_it_no_longer_uses(keep):
+    @rayquota.remote(gpu_memory="48GiB")
+    def produce():
+        import torch
+
+        torch.empty(40 * GiB, dtype=torch.uint8, device="cuda")  # stays in torch's cache
+        return os.getpid(), [ray.put("kept")]
+
+    owner, (kept,) = get(produce.remote())
+    actors = [keep(Limited.options(gpu_memory="47GiB").remote()) for _ in range(2)]
+    assert all(run(actor, tenants.take, 46 * GiB) for actor in actors)
+    (quota,) = (quota for quota in quotas() if quota["members"][0]["pid"] == owner)
+    assert quota["cards"][0]["limit"] == quota["cards"][0]["used"] < GiB
+    assert get(kept) == "kept"
+
+
+def test_passing_on_a_workers_runtime_environment_keeps_the_size(keep):
+    def size_of_a_child():
+        current = ray.get_runtime_context().runtime_env
+        return run(Limited.options(runtime_env=current).remote(), tenants.total)
+
+    parent = keep(Limited.options(gpu_memory="2GiB").remote())
+    assert run(parent, size_of_a_child) == 4 * GiB
+    assert run(parent, lambda: get(ray.remote(size_of_a_child).remote())) == 4 * GiB
+
+
+def test_the_last_size_given_wins(keep):
+    from_dict = Limited.options(**rayquota.options("2GiB"))
+    variants = from_dict.options(runtime_env=None), from_dict.options(gpu_memory="8GiB")
+    assert [run(keep(each.remote()), tenants.total) for each in variants] == [2 * GiB, 8 * GiB]
+
+
+def test_a_decorated_class_keeps_its_attributes(keep):
+    @rayquota.remote(gpu_memory="1GiB")
+    class Model:
+        WIDTH = 3
+
+        @staticmethod
+        def double(number):
+            return 2 * number
+
+        def width(self):
+            return Model.double(Model.WIDTH)
+
+    assert get(keep(Model.remote()).width.remote()) == Model.double(Model.WIDTH) == 6
 
 
 def test_a_size_that_no_card_holds_fails_at_the_call(keep):
@@ -183,3 +230,6 @@ def test_a_size_that_no_card_holds_fails_at_the_call(keep):
         Limited.options(gpu_memory="49GiB").remote()
     assert rayquota.options("49GiB", card_memory="98GiB")["num_gpus"] == 0.5
     assert rayquota.options("24GiB", card_memory="96GiB")["num_gpus"] == 0.5
+    assert rayquota.options("12GiB", card_memory="24GiB")["num_gpus"] == 0.5
+    with pytest.raises(rayquota.CardError, match="suits accelerator_type='A100'"):
+        rayquota.options("1GiB", accelerator_type="A100")

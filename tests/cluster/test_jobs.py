@@ -5,6 +5,8 @@ import os
 import shutil
 import socket
 import sys
+import threading
+import time
 
 import pytest
 import ray
@@ -82,16 +84,39 @@ def test_fractions_are_enforced_and_no_gpu_gets_none(cluster, init):
     assert [get(task.options(num_gpus=n).remote()) for n in (0.125, 0.5)] == [[6 * GiB], [24 * GiB]]
 
 
-def test_a_worker_handed_another_card_exits_rather_than_use_the_old_one(cluster, init, told):
-    init(rayquota.runtime_env("10GiB"))
-    task = ray.remote(num_gpus=0.6, max_calls=0)(lambda: (os.getpid(), tenants.card()))
+@pytest.mark.parametrize("job", [{"gpu_memory": "10GiB"}, {"fractions": True}])
+def test_tasks_that_change_card_need_no_retries(cluster, init, job):
+    init(rayquota.runtime_env(**job))
+    task = ray.remote(lambda: tenants.card()).options(num_gpus=0.6, max_retries=0)
     first = get(task.remote())
-    blocker = ray.util.placement_group([{"GPU": 0.6}])
-    assert blocker.wait(60)
-    second = get(task.remote())
-    assert [first[1], second[1]] == cluster.nodes[1].simulator.uuids
-    assert first[0] != second[0]
+    assert ray.util.placement_group([{"GPU": 0.6}]).wait(60)
+    assert [first, get(task.remote())] == cluster.nodes[1].simulator.uuids
+
+
+def test_a_worker_handed_another_card_exits_rather_than_use_the_old_one(
+    cluster, init, told, tmp_path
+):
+    def start_cuda_when_idle():
+        while not (tmp_path / "idle").exists():
+            time.sleep(0.01)
+        (tmp_path / tenants.card()).touch()
+
+    init(rayquota.runtime_env("10GiB"))
+    task = ray.remote(num_gpus=0.6, max_calls=0)(lambda function: function())
+    get(task.remote(lambda: threading.Thread(target=start_cuda_when_idle).start()))
+    (tmp_path / "idle").touch()
+    first, second = cluster.nodes[1].simulator.uuids
+    eventually((tmp_path / first).exists)
+    assert ray.util.placement_group([{"GPU": 0.6}]).wait(60)
+    assert get(task.remote(tenants.card)) == second
     eventually(lambda: told("gave it another card"))
+
+
+def test_a_setup_hook_that_takes_memory_is_named(init):
+    base = {"worker_process_setup_hook": lambda: tenants.take(GiB)}
+    init(rayquota.runtime_env("10GiB", base=base))
+    with pytest.raises(ray.exceptions.RayActorError, match="as by a worker_process_setup_hook"):
+        run(Plain.options(num_gpus=0.1).remote(), int)
 
 
 @pytest.mark.parametrize("hook", ["cluster.tenants.setup_hook", tenants.setup_hook])

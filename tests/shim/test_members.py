@@ -209,3 +209,26 @@ def test_the_files_of_ended_quotas_do_not_pile_up(simulate):
     """)
     assert 128 <= len(list(node.ledger.iterdir())) <= 130
     assert live.record()["live"]
+
+
+def test_a_shrunken_quota_frees_its_promise_and_stays_within_the_rest(simulate):
+    node = simulate("1x16GiB")
+    first = node.member(context=False)
+    first.path = first(
+        """
+        from rayquota.quota import Quota
+        own = Quota("task", "task", {uuid: 16 * GiB})
+        own.bind(); cu.use(); release = cu.plain(GiB); own.shrink_to_use()
+        own.path
+        """,
+        uuid=node.uuids[0],
+    )
+    node.member(15 * GiB)("cu.plain(15 * GiB); None")
+    assert node.status()["cards"][0]["promised"] == 16 * GiB
+
+    first("release()")
+    dying = node.join(first)
+    dying("cu.plain(GiB); None")
+    dying.kill()  # The sums are rebuilt after a death.
+    assert first("code(cu.plain, GiB + MiB), code(cu.plain, GiB)") == (OOM, 0)
+    assert [refusal["cause"] for refusal in first.record()["refusals"]] == ["quota"]
