@@ -60,8 +60,10 @@ def test_two_tensor_parallel_models_share_two_cards(llama, monkeypatch, report):
         chat, code = peaks(cluster, monkeypatch)
         shown = [round(peak / GiB, 2) for peak in (*chat.values(), *code.values())]
         report(peaks=shown, seconds=round(time.monotonic() - began))
-        for index, uuid in enumerate(simulator.uuids):
-            assert 18 * GiB < chat[uuid] == code[uuid] <= 20 * GiB
+        first, second = simulator.uuids
+        for engine in chat, code:  # They differ by some MiB while the compile cache is cold.
+            assert 18 * GiB < engine[first] == engine[second] <= 20 * GiB
+        for index in 0, 1:
             assert 36 * GiB < simulator.peak(index) <= 40 * GiB
         eventually(lambda: simulator.used(0) == simulator.used(1) == 0)
 
