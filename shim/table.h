@@ -9,8 +9,9 @@ struct record {
         uint64_t bytes;
         void *object;
     };
-    uint32_t owner;  // the context whose end frees it (contexts.c)
-    uint8_t kind, ordinal;
+    // One word, since a copy stalls on parts that were just stored one by one.
+    uint64_t owner : 32;  // the context whose end frees it (contexts.c)
+    uint64_t kind : 16, ordinal : 16;
 };
 
 struct table {

@@ -6,6 +6,9 @@
 
 #include "hooks/hooks.h"
 
+// A record that is passed through the stack costs more than the work that is done on it.
+#define INLINE static inline __attribute__((always_inline))
+
 enum { LINEAR, MANAGED, POOLED };  // a pooled allocation's `owner` is its pool's number
 enum { ALIGNMENT = 512 };          // of an address, and of a pitch
 
@@ -15,7 +18,7 @@ static PER_PROCESS struct table pointers;
 static PER_PROCESS struct table pages;
 
 // Adds or removes part of a page. Returns the page's size if that took or emptied it.
-static uint64_t count_part(struct record allocation, uint64_t start, uint64_t end, bool add) {
+INLINE uint64_t count_part(struct record allocation, uint64_t start, uint64_t end, bool add) {
     uint64_t size = devices[allocation.ordinal].page, bytes = round_up(end - start, ALIGNMENT);
     struct record *page = table_find(&pages, start & -size);
     if (add && !page) {
@@ -33,7 +36,7 @@ static uint64_t count_part(struct record allocation, uint64_t start, uint64_t en
     return size;
 }
 
-static inline uint64_t count_pages(struct record allocation, bool add) {
+INLINE uint64_t count_pages(struct record allocation, bool add) {
     uint64_t size = devices[allocation.ordinal].page;
     uint64_t start = allocation.key, end = start + allocation.bytes;
     uint64_t first = round_up(start, size), last = end & -size;
@@ -42,7 +45,7 @@ static inline uint64_t count_pages(struct record allocation, bool add) {
            (last < end ? count_part(allocation, last, end, add) : 0);
 }
 
-static inline void drop(struct record record) {
+INLINE void drop(struct record record) {
     struct device *device = &devices[record.ordinal];
     if (record.kind == POOLED) {
         struct pool *pool = pool_numbered(record.owner);
@@ -55,7 +58,7 @@ static inline void drop(struct record record) {
 }
 
 // If the driver hands out an address that we still list, it was freed in a way we didn't see.
-static inline void add(struct record record) {
+INLINE void add(struct record record) {
     struct record stale = table_put(&pointers, record);
     if (stale.key) drop(stale);
 }
@@ -97,14 +100,14 @@ static uint64_t gaps_in_pages(const struct claim *claim) {
     return gaps;
 }
 
-static inline CUresult reserve(struct claim *claim) {
+INLINE CUresult reserve(struct claim *claim) {
     claim->reusable = gaps_in_pages;
     CUresult result = claim_open(claim, ON_CURRENT_DEVICE);
     return result ? result : claim_reserve(claim, round_up(claim->requested, claim->device->page));
 }
 
-static inline CUresult settle(struct claim *claim, CUresult result, CUdeviceptr *address,
-                              uint64_t bytes, uint8_t kind) {
+INLINE CUresult settle(struct claim *claim, CUresult result, CUdeviceptr *address, uint64_t bytes,
+                       uint8_t kind) {
     if (result || !*address) return claim_fail(claim, result);
     struct record record = {*address, .bytes = bytes, .kind = kind,
                             .ordinal = claim->device->ordinal};
@@ -159,7 +162,7 @@ CUresult cuMemAllocManaged(CUdeviceptr *address, size_t bytes, unsigned flags) {
 
 // The record goes before the driver's call, as another thread may be given the address at once.
 // The charge goes after it, as until then the memory is still taken.
-static inline struct record begin_free(CUdeviceptr address) {
+INLINE struct record begin_free(CUdeviceptr address) {
     if (!address || !keeping_books()) return (struct record){0};
     lock();
     struct record record = table_take(&pointers, address);
@@ -171,7 +174,7 @@ static inline struct record begin_free(CUdeviceptr address) {
     return record;
 }
 
-static inline CUresult end_free(struct record record, CUresult result) {
+INLINE CUresult end_free(struct record record, CUresult result) {
     if (!record.key) return result;
     lock();
     devices[record.ordinal].busy--;
