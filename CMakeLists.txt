@@ -33,4 +33,6 @@ include_directories(SYSTEM ${nvidia_wheels})
 
 add_subdirectory(shim)
 add_subdirectory(simulator)
-add_subdirectory(benchmarks EXCLUDE_FROM_ALL)
+if(SKBUILD_STATE STREQUAL "editable")
+  add_subdirectory(benchmarks EXCLUDE_FROM_ALL)
+endif()

@@ -16,9 +16,14 @@ def test_a_wheel_built_from_a_git_url_runs_the_demo_and_disturbs_nothing_else(tm
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
-    # A repository of the working tree, so that uncommitted changes are tested too.
+    # A repository of the working tree, with only what the images' build is given.
+    def unwanted(folder, names):
+        if folder == str(ROOT):
+            rules = (ROOT / "docker/Dockerfile.dockerignore").read_text().split()
+            return [name for name in names if f"!{name}" not in rules]
+        return ["lib", "__pycache__"]
+
     source = tmp_path / "source"
-    unwanted = shutil.ignore_patterns(".*", "build", "lib", "__pycache__")
     shutil.copytree(ROOT, source, ignore=unwanted)
     git = ("git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@localhost")
     for arguments in ["init"], ["add", "."], ["commit", "-m", "Snapshot"]:
