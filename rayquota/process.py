@@ -1,22 +1,33 @@
-"""Running a user's command as if rayquota weren't there: same terminal, signals and exit status."""
+"""Running a user's command as if rayquota weren't there: same environment and exit status."""
 
 from __future__ import annotations
 
-import ctypes
 import os
 import signal
-import sys
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
-_ENDING = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
-_FORWARDED = _ENDING | {signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH, signal.SIGALRM}
+import click
+
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
-_PR_SET_CHILD_SUBREAPER = 36
-_GRACE_SECONDS = 5
-_SENDER_SECONDS = 0.05  # for a sender that goes through a group process by process, as systemd does
+
+
+def inherited_environment() -> dict[str, str]:
+    """This process's environment, less the locale that Python sets for itself where it has none."""
+    environ = dict(os.environ)
+    with suppress(PermissionError), open("/proc/self/environ", "rb") as file:
+        first = dict(os.fsdecode(entry).partition("=")[::2] for entry in file.read().split(b"\0"))
+        environ.pop("LC_CTYPE", None)
+        if "LC_CTYPE" in first:
+            environ["LC_CTYPE"] = first["LC_CTYPE"]
+    return environ
+
+
+def say(text: str) -> None:
+    """Print on standard error. If that is broken, the command must still get its due."""
+    with suppress(OSError):
+        click.echo(text, err=True)
 
 
 def replace_with(command: Sequence[str], environ: Mapping[str, str]) -> NoReturn:
@@ -26,13 +37,14 @@ def replace_with(command: Sequence[str], environ: Mapping[str, str]) -> NoReturn
     try:
         os.execvpe(command[0], list(command), environ)
     except (OSError, ValueError) as error:
-        _exit_unable(command, error)
+        exit_unable(command, error)
 
 
-def _exit_unable(command: Sequence[str], error: OSError | ValueError) -> NoReturn:
-    reason = error.strerror if isinstance(error, OSError) else "the name is empty"
-    print(f"rayquota: cannot run {command[0]!r}: {reason}", file=sys.stderr)
-    sys.exit(126 if isinstance(error, PermissionError) else 127)  # as a shell would
+def exit_unable(command: Sequence[str], error: OSError | ValueError) -> NoReturn:
+    """End as a shell does when it can't start a command."""
+    reason = error.strerror if command[0] and isinstance(error, OSError) else "the name is empty"
+    say(f"rayquota: cannot run {command[0]!r}: {reason}")
+    exit_like(126 if command[0] and not isinstance(error, FileNotFoundError) else 127)
 
 
 def exit_like(status: int) -> NoReturn:
@@ -40,13 +52,13 @@ def exit_like(status: int) -> NoReturn:
     if status < 0:
         import resource
 
-        sys.stdout.flush()
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         with suppress(OSError):  # SIGKILL has no other disposition
             signal.signal(-status, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
         signal.raise_signal(-status)
-    sys.exit(status if status >= 0 else 128 - status)
+    # Python's own exit would change the status if standard error is broken.
+    os._exit(status if status >= 0 else 128 - status)
 
 
 def describe(status: int) -> str:
@@ -54,129 +66,3 @@ def describe(status: int) -> str:
     if status >= 0:
         return f"exited with status {status}"
     return f"was ended by signal {-status} ({signal.strsignal(-status)})"
-
-
-class _Witness:
-    """An idle process in our process group. A signal that it has too was sent to the whole group.
-
-    Nothing else tells such a signal from one for us alone, and many programs take a second
-    interrupt as an order to skip their clean-up.
-    """
-
-    def __init__(self) -> None:
-        theirs, self._ours = os.pipe()  # so that it ends with us. It inherits our blocked signals.
-        actions = [(os.POSIX_SPAWN_DUP2, theirs, 0)]
-        self._pid = 0
-        with suppress(OSError):
-            self._pid = os.posix_spawn("/bin/cat", ["cat"], {}, file_actions=actions)
-        os.close(theirs)
-
-    def dismiss(self) -> set[int]:
-        """End it, and return the signals that it was sent."""
-        pending = 0
-        with suppress(OSError), open(f"/proc/{self._pid}/status") as file:
-            pending = sum(int(line.split()[1], 16) for line in file if line.startswith("ShdPnd:"))
-        os.close(self._ours)
-        with suppress(ChildProcessError):
-            if self._pid and not os.waitpid(self._pid, os.WNOHANG)[0]:
-                os.kill(self._pid, signal.SIGKILL)  # It may be stopped.
-                os.waitpid(self._pid, 0)
-        return {number for number in _FORWARDED if pending >> (number - 1) & 1}
-
-
-class Supervisor:
-    """Runs commands as children, passing signals on, and adopts whatever they leave behind.
-
-    Create it before any thread starts, since it takes signals by blocking them.
-    """
-
-    def __init__(self) -> None:
-        self.interrupted = False
-        """Whether we have been asked to end."""
-        self.timed_out = False
-        self._child: int | None = None
-        self._witness: _Witness | None = None
-        self._status = 0
-        self._passed = {n for n in _FORWARDED if signal.getsignal(n) != signal.SIG_IGN}
-        self._signals = self._passed | {signal.SIGCHLD}
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._signals)
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
-
-    def run(
-        self, command: Sequence[str], environ: Mapping[str, str], timeout: float | None = None
-    ) -> int:
-        """Run `command` to its end, or end its whole tree after `timeout`. Returns its status."""
-        try:
-            self._child = os.posix_spawnp(
-                command[0],
-                list(command),
-                environ,
-                setsigmask=self._mask,
-                setsigdef=_IGNORED_BY_PYTHON,
-            )
-        except (OSError, ValueError) as error:
-            _exit_unable(command, error)
-        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        self._witness = _Witness()
-        while self._child and time.monotonic() < deadline:
-            self.pause(min(max(deadline - time.monotonic(), 0), 3600))
-        self._witness.dismiss()
-        self._witness = None
-        while self._child:
-            self.timed_out = True
-            self.end_descendants()
-        return self._status
-
-    def pause(self, seconds: float) -> None:
-        """Wait for a signal or a child's end, for up to `seconds`."""
-        event = signal.sigtimedwait(self._signals, seconds)
-        if event and event.si_signo in self._passed:
-            self._pass_on(event.si_signo)
-        with suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if ended[0] == self._child:
-                    self._child, self._status = None, os.waitstatus_to_exitcode(ended[1])
-
-    def _pass_on(self, first: int) -> None:
-        """Send the command this signal, and any that came with it, unless it had them too."""
-        time.sleep(_SENDER_SECONDS)
-        numbers = [first]
-        while event := signal.sigtimedwait(self._passed, 0):
-            numbers.append(event.si_signo)
-        self.interrupted |= not _ENDING.isdisjoint(numbers)
-        if not (self._child and self._witness):
-            return
-        witness, self._witness = self._witness, _Witness()
-        to_the_group, group = witness.dismiss(), os.getpgid(self._child)
-        for number in dict.fromkeys(numbers):
-            if number not in to_the_group:
-                os.kill(self._child, number)
-            elif group != os.getpgrp():  # It has made a group of its own, as `timeout` does.
-                os.killpg(group, number)
-
-    def end_descendants(self) -> None:
-        """End every process that our commands started: politely at first."""
-        deadline = time.monotonic() + _GRACE_SECONDS
-        asked: set[int] = set()
-        while left := _descendants():
-            overdue = time.monotonic() > deadline
-            for pid in left if overdue else left - asked:
-                with suppress(ProcessLookupError, PermissionError):
-                    os.kill(pid, signal.SIGKILL if overdue else signal.SIGTERM)
-            asked |= left
-            self.pause(0.05)
-            if time.monotonic() > deadline + _GRACE_SECONDS:
-                return  # stuck in the kernel, or another user's
-
-
-def _descendants() -> set[int]:
-    children: dict[int, list[int]] = {}
-    for pid in filter(str.isdecimal, os.listdir("/proc")):
-        with suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as file:
-            parent = int(file.read().rpartition(b")")[2].split()[1])
-            children.setdefault(parent, []).append(int(pid))
-    found = list(children.get(os.getpid(), []))
-    for descendant in found:
-        found += children.pop(descendant, [])
-    return set(found)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 
 import click
@@ -18,14 +19,18 @@ from rayquota.text import printable
 _MARGIN = 0.05
 _GREEDY = 0.85
 _MOST_NAMED = 8
+_EXIT_SECONDS = 1  # for workers and helpers to follow the command out
 
 
-def print_report(record: QuotaRecord, status: int) -> None:
+def print_report(path: str, status: int) -> None:
     """Print an observing quota's peaks and a quota that fits them, on standard error."""
+    deadline = time.monotonic() + _EXIT_SECONDS
+    while (record := records.read(path))["members"] and time.monotonic() < deadline:
+        time.sleep(0.02)
     reached = f", {how_far(status)}." if status else ""
     parts = [paragraph(f'rayquota: observed "{record["name"]}"{reached}'), *describe(record)]
-    if pids := [str(member["pid"]) for member in record["members"] if member["cards"]]:
-        parts.append(paragraph(f"It may yet need more. Still on a card: pid {', '.join(pids)}."))
+    if pids := [str(member["pid"]) for member in record["members"]]:
+        parts.append(paragraph(f"It may yet need more. Still running: pid {', '.join(pids)}."))
     if names := list(dict.fromkeys(f'"{other["name"]}"' for other in begun_since(record))):
         parts.append(
             paragraph(
@@ -33,7 +38,7 @@ def print_report(record: QuotaRecord, status: int) -> None:
                 f"{', '.join(names[:_MOST_NAMED])}{', and more' if names[_MOST_NAMED:] else ''}."
             )
         )
-    click.echo("\n" + "\n\n".join(parts), err=True)
+    process.say("\n" + "\n\n".join(parts))
 
 
 def how_far(status: int) -> str:

@@ -20,6 +20,7 @@ from rayquota.explain.verdict import paragraph
 from rayquota.quota import Quota, every_card
 from rayquota.records import QuotaRecord
 from rayquota.simulator import Simulator
+from rayquota.supervisor import Supervisor
 
 _SECONDS_IN = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 # Not `-m rayquota`, which would let the working directory's files stand in for our imports.
@@ -57,7 +58,7 @@ def plan(gpus: str, timeout: float, inside: bool, command: Sequence[str]) -> Non
       rayquota plan -- python train.py --batch 64
       rayquota plan --gpus 2x80GiB --timeout 5m -- python serve.py
     """
-    supervisor = process.Supervisor()
+    supervisor = Supervisor()
     if inside:
         _observe(supervisor, gpus, timeout, command)
     # Only a process that started on the simulator sees its cards, and so can make their quota.
@@ -71,12 +72,11 @@ def plan(gpus: str, timeout: float, inside: bool, command: Sequence[str]) -> Non
     process.exit_like(status)
 
 
-def _observe(
-    supervisor: process.Supervisor, gpus: str, timeout: float, command: Sequence[str]
-) -> NoReturn:
+def _observe(supervisor: Supervisor, gpus: str, timeout: float, command: Sequence[str]) -> NoReturn:
     name, key = default_name(command), os.urandom(16).hex()
     quota = Quota(name, "run", every_card(None), key)
-    environ = job_environment(os.environ, name=name, key=key, limit=None, fractions=False)
+    environ = process.inherited_environment()
+    environ = job_environment(environ, name=name, key=key, limit=None, fractions=False)
     status = supervisor.run(command, quota.environment(environ), timeout)
     supervisor.end_descendants()
 
@@ -95,7 +95,7 @@ def _observe(
             "that depend on results may differ, as may contexts and libraries' workspaces."
         ),
     ]
-    click.echo("\n" + "\n\n".join(parts), err=True)
+    process.say("\n" + "\n\n".join(parts))
     process.exit_like(status if fits else 1)
 
 

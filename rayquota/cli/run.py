@@ -13,6 +13,7 @@ from rayquota.cli import WRAPS_A_COMMAND, Size
 from rayquota.cluster.launch import job_environment
 from rayquota.errors import LedgerError
 from rayquota.quota import Quota, every_card
+from rayquota.supervisor import Supervisor
 
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
@@ -53,10 +54,11 @@ def run(
     """
     if (gpu_memory is not None) + fractions + observe != 1:
         raise click.UsageError("Give exactly one of --gpu-memory, --fractions and --observe.")
-    supervisor = process.Supervisor() if restart or observe else None
+    supervisor = Supervisor() if restart or observe else None
 
     name, key = name or default_name(command), os.urandom(16).hex()
-    environ = job_environment(os.environ, name=name, key=key, limit=gpu_memory, fractions=fractions)
+    environ = process.inherited_environment()
+    environ = job_environment(environ, name=name, key=key, limit=gpu_memory, fractions=fractions)
     quota = None
     if not fractions:
         limits = every_card(gpu_memory)
@@ -69,9 +71,9 @@ def run(
         process.replace_with(command, environ)
     status = _run_with_restarts(supervisor, command, environ, restart, quota)
     if observe and quota:
-        from rayquota import records, sizing
+        from rayquota import sizing
 
-        sizing.print_report(records.read(quota.path), status)
+        sizing.print_report(quota.path, status)
     process.exit_like(status)
 
 
@@ -81,7 +83,7 @@ def default_name(command: Sequence[str]) -> str:
 
 
 def _run_with_restarts(
-    supervisor: process.Supervisor,
+    supervisor: Supervisor,
     command: Sequence[str],
     environ: Mapping[str, str],
     restarts: int,
@@ -100,7 +102,7 @@ def _run_with_restarts(
     return status
 
 
-def _await_no_charges(supervisor: process.Supervisor, quota: Quota) -> None:
+def _await_no_charges(supervisor: Supervisor, quota: Quota) -> None:
     from rayquota import records
 
     deadline = time.monotonic() + _CLEAR_SECONDS
@@ -116,4 +118,4 @@ def _await_no_charges(supervisor: process.Supervisor, quota: Quota) -> None:
 
 
 def _say(message: str) -> None:
-    click.echo(f"rayquota: {message}", err=True)
+    process.say(f"rayquota: {message}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 
 import click
@@ -10,6 +9,7 @@ import click
 from rayquota import process
 from rayquota.cli import WRAPS_A_COMMAND
 from rayquota.simulator import Simulator
+from rayquota.supervisor import Supervisor
 
 
 @click.command(context_settings=WRAPS_A_COMMAND)
@@ -27,7 +27,7 @@ def simulate(gpus: str, command: Sequence[str]) -> None:
       rayquota simulate --gpus 2x48GiB -- python app.py
       rayquota simulate -- bash
     """
-    supervisor = process.Supervisor()
+    supervisor = Supervisor()
     with Simulator(gpus) as simulator:
         status = supervisor.run(command, simulated_environment(simulator))
     process.exit_like(status)
@@ -36,6 +36,7 @@ def simulate(gpus: str, command: Sequence[str]) -> None:
 def simulated_environment(simulator: Simulator) -> dict[str, str]:
     """This process's environment on the simulator's cards, where no outer quota has a say."""
     outer = ("RAYQUOTA_QUOTA", "RAYQUOTA_LEADER")
-    environ = simulator.environment({k: v for k, v in os.environ.items() if k not in outer})
+    ours = process.inherited_environment()
+    environ = simulator.environment({k: v for k, v in ours.items() if k not in outer})
     environ.setdefault("RAYQUOTA_DIR", str(simulator.directory / "ledger"))
     return environ

@@ -6,6 +6,7 @@ import pty
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from harness import DEADLINE, GiB, eventually
@@ -93,7 +94,7 @@ LISTENER = """if True:
     import os, signal, sys
     if "apart" in sys.argv:
         os.setpgid(0, 0)
-    numbers = [signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
+    numbers = [signal.SIGXCPU, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
     signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
     print("ready", flush=True)
     while (number := signal.sigwait(numbers)) != signal.SIGUSR1:
@@ -109,7 +110,7 @@ def test_a_signal_to_the_whole_process_group_arrives_once(simulate, run, group):
     with subprocess.Popen(command, env=simulate().environ, **options) as process:
         assert process.stdout.readline() == b"ready\n"
         for send, name in (
-            (os.kill, "HUP"),
+            (os.kill, "XCPU"),
             (os.killpg, "TERM"),
             (os.kill, "INT"),
             (os.kill, "TERM"),
@@ -166,6 +167,41 @@ def test_a_restart_first_ends_the_commands_own_leftovers_and_no_one_else(simulat
     assert neighbour("cu.memory()") == (4 * GiB, 4 * GiB)
 
 
+def test_a_restart_spares_the_children_of_the_shell_that_became_it(simulate):
+    script = 'sleep 600 >&- 2>&- & echo $!; exec "$@"'
+    done = simulate().run("sh", "-c", script, "sh", "rayquota", *SUPERVISED, "false")
+    sidecar = int(done.stdout)
+    assert "restart 2 of 2" in done.stderr
+    assert "State:\tS" in Path(f"/proc/{sidecar}/status").read_text()
+    os.kill(sidecar, signal.SIGKILL)
+
+
+@pytest.mark.parametrize("redirection", ["2>/dev/full", "2>&-"])
+def test_a_broken_standard_error_changes_nothing_else(simulate, redirection):
+    node, shell = simulate(), ("sh", "-c", f'exec "$@" {redirection}', "sh", "rayquota")
+    done = node.run(*shell, "run", "--observe", "--restart", "1", "sh", "-c", "echo try; exit 3")
+    assert (done.returncode, done.stdout) == (3, "try\n" * 2)
+    done = node.run(*shell, *LIMITED, "no-such-program")
+    assert (done.returncode, done.stdout) == (127, "")
+
+
+def test_killing_run_kills_the_command(simulate):
+    command = ["rayquota", *SUPERVISED, "sh", "-c", "echo ready; exec sleep 600"]
+    with subprocess.Popen(command, env=simulate().environ, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline() == b"ready\n"
+        process.kill()
+        assert process.communicate(timeout=DEADLINE)[0] == b""
+
+
+@pytest.mark.parametrize("run", [LIMITED, SUPERVISED, ("plan",)], ids=["exec", "parent", "plan"])
+@pytest.mark.parametrize("locale", [{}, {"LC_CTYPE": "C"}], ids=["none", "C"])
+def test_the_locale_is_the_callers(simulate, run, locale):
+    node = simulate()
+    environ = {k: v for k, v in node.environ.items() if not k.startswith(("LC_", "LANG"))}
+    done = node.cli(*run, "printenv", "LC_CTYPE", env={**environ, **locale})
+    assert done.stdout.split() == list(locale.values())
+
+
 def test_restarts_run_out(simulate):
     done = simulate().cli(*SUPERVISED, "sh", "-c", "echo try; exit 5")
     assert (done.returncode, done.stdout) == (5, "try\n" * 3)
@@ -182,6 +218,7 @@ def test_restarts_run_out(simulate):
         ((*LIMITED, "no-such-program"), 127, "cannot run 'no-such-program'"),
         ((*SUPERVISED, "no-such-program"), 127, "cannot run 'no-such-program'"),
         ((*LIMITED, ""), 127, "cannot run ''"),
+        ((*SUPERVISED, ""), 127, "cannot run ''"),
         ((*LIMITED, "/etc/passwd"), 126, "Permission denied"),
         (("simulate", "--gpus", "two", "true"), 1, "2x48GiB"),
     ],

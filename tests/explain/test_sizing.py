@@ -98,10 +98,10 @@ def test_observe_does_not_vouch_for_what_it_never_saw(simulate):
     assert status == 3
     assert report.startswith('rayquota: observed "observed", only up to where it exited with')
 
-    holder = python(take + "os.close(2); print(os.getpid(), flush=True); signal.pause()")
+    holder = python(DRIVER + "print(os.getpid(), flush=True); signal.pause()")
     done = node.cli("run", "--observe", "sh", "-c", '("$@" 2>&1 &) | head -1', "sh", *holder)
     os.kill(int(done.stdout), signal.SIGKILL)
-    assert f"It may yet need more. Still on a card: pid {int(done.stdout)}." in done.stderr
+    assert f"It may yet need more. Still running: pid {int(done.stdout)}." in done.stderr
 
     _, report = observe(node, *OWN_QUOTA, *python(take))
     assert report.endswith('quota of its own is left out. These began meanwhile: "own".')
