@@ -28,7 +28,8 @@ def print_report(path: str, status: int) -> None:
     while (record := records.read(path))["members"] and time.monotonic() < deadline:
         time.sleep(0.02)
     reached = f", {how_far(status)}." if status else ""
-    parts = [paragraph(f'rayquota: observed "{record["name"]}"{reached}'), *describe(record)]
+    parts = [paragraph(f'rayquota: observed "{record["name"]}"{reached}')]
+    parts += describe(record, whole=not (status or record["members"]))
     if pids := [str(member["pid"]) for member in record["members"]]:
         parts.append(paragraph(f"It may yet need more. Still running: pid {', '.join(pids)}."))
     if names := list(dict.fromkeys(f'"{other["name"]}"' for other in begun_since(record))):
@@ -55,18 +56,21 @@ def begun_since(record: QuotaRecord) -> list[QuotaRecord]:
     ]
 
 
-def describe(record: QuotaRecord, inner: Sequence[QuotaRecord] = ()) -> list[str]:
+def describe(record: QuotaRecord, inner: Sequence[QuotaRecord] = (), *, whole: bool) -> list[str]:
     """The report's paragraphs, which take in the quota's Ray workers on other nodes.
 
     Args:
         record: The observing quota.
         inner: Quotas that the command made for itself. They are shown, but get no advice.
+        whole: Whether the command ran to its end.
     """
     elsewhere, problems = observing.on_other_nodes(record)
-    return [*_findings({"": record, **elsewhere}, inner), *map(paragraph, problems)]
+    return [*_findings({"": record, **elsewhere}, inner, whole), *map(paragraph, problems)]
 
 
-def _findings(observed: dict[str, QuotaRecord], inner: Sequence[QuotaRecord]) -> list[str]:
+def _findings(
+    observed: dict[str, QuotaRecord], inner: Sequence[QuotaRecord], whole: bool
+) -> list[str]:
     rows = [row for node, part in observed.items() for row in _rows(node, part)]
     theirs = [row for part in inner for row in _rows(f'"{part["name"]}"', part)]
     if not rows + theirs:
@@ -79,7 +83,7 @@ def _findings(observed: dict[str, QuotaRecord], inner: Sequence[QuotaRecord]) ->
             from_quota.explain(failed[0]).render(),
             "No quota is suggested, as a memory error may have hidden its real peak.",
         ]
-    return [table, *(_advice([card for _, card in rows]) if rows else [])]
+    return [table, *(_advice([card for _, card in rows], whole) if rows else [])]
 
 
 def _rows(label: str, record: QuotaRecord) -> list[tuple[str, QuotaCard]]:
@@ -106,7 +110,7 @@ def _table(rows: list[tuple[str, QuotaCard]]) -> str:
     return "\n".join(lines)
 
 
-def _advice(cards: list[QuotaCard]) -> list[str]:
+def _advice(cards: list[QuotaCard], whole: bool) -> list[str]:
     peak = max(card["peak"] for card in cards)
     need = max(peak, *(card["joint_peak"] for card in cards))
     smallest = min(card["capacity"] for card in cards)
@@ -130,5 +134,8 @@ def _advice(cards: list[QuotaCard]) -> list[str]:
         )
     if peak > smallest * _GREEDY:
         reason += " A program that takes whatever is free, as vLLM does, may need far less."
+    if not whole:
+        reason += " It is a lower bound: what the command didn't reach may need far more."
     option = click.style(f"--gpu-memory {size}", bold=True)
-    return [f'Ask for {option}, or gpu_memory="{size}".\n{paragraph(reason)}']
+    ask = "Ask for" if whole else "Ask for at least"
+    return [f'{ask} {option}, or gpu_memory="{size}".\n{paragraph(reason)}']

@@ -89,7 +89,7 @@ def _observe(supervisor: Supervisor, gpus: str, timeout: float, command: Sequenc
         reached = sizing.how_far(status)
     parts = [
         click.style(paragraph(f"rayquota: {_answer(record, inner, gpus, reached)}"), bold=True),
-        *sizing.describe(record, inner),
+        *sizing.describe(record, inner, whole=not (status or supervisor.timed_out)),
         paragraph(
             "This is an estimate from simulated cards. Kernels compute nothing there, so sizes "
             "that depend on results may differ, as may contexts and libraries' workspaces."

@@ -177,7 +177,10 @@ def _vllm_startup(message: Message) -> Verdict:
 
 def _vllm_cache(message: Message) -> Verdict:
     figures = message.figures
-    change = "raise gpu_memory_utilization or the quota, or use a smaller or quantized model."
+    change = (
+        "give vLLM more (a larger quota, or a higher gpu_memory_utilization if you set one), or "
+        "use a smaller or quantized model."
+    )
     if figures.get("fitting"):
         change = f"set --max-model-len to {figures['fitting']} or less."
     elif figures.keys() >= {"requested", "free"}:
@@ -189,8 +192,9 @@ def _vllm_cache(message: Message) -> Verdict:
         "vLLM's own budget left too little for its KV cache.",
         _figures(message, requested=("Needed", tokens), free=("Left", "after weights and warm-up")),
         [
-            "The budget is gpu_memory_utilization times the total that vLLM sees, which under a "
-            "quota is the quota. Without one, vLLM also counts what its neighbours take meanwhile."
+            "The budget is the total that vLLM sees, less a margin of 1 GiB or more, or else "
+            "gpu_memory_utilization times that total. Under a quota the total is the quota. "
+            "Without one, vLLM also counts what its neighbours take meanwhile."
         ],
         change,
     )

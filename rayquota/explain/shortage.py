@@ -133,4 +133,7 @@ def _more(shortage: Shortage) -> str:
         return f"use a card with at least {format_size(round_up(need))} for it"
     if round_up(need) > shortage.ceiling:
         return f"move to a larger card, with a quota of at least {as_option(need)}"
-    return f"raise the quota to at least {as_option(need)}"
+    return (
+        f"raise the quota to at least {as_option(need)} for this request "
+        "(`rayquota run --observe` finds the whole need)"
+    )

@@ -97,6 +97,7 @@ def test_observe_does_not_vouch_for_what_it_never_saw(simulate):
     status, report = observe(node, *python(take + "sys.exit(3)"))
     assert status == 3
     assert report.startswith('rayquota: observed "observed", only up to where it exited with')
+    assert "Ask for at least --gpu-memory 1.25GiB" in report
 
     holder = python(DRIVER + "print(os.getpid(), flush=True); signal.pause()")
     done = node.cli("run", "--observe", "sh", "-c", '("$@" 2>&1 &) | head -1', "sh", *holder)
@@ -132,6 +133,7 @@ def test_plan_does_not_vouch_for_what_a_crashed_program_never_reached(simulate):
     done = simulate().cli("plan", *python(DRIVER + "cu.use(); cu.plain(GiB); sys.exit(7)"))
     assert done.returncode == 7
     assert "only up to where it exited with status 7" in words(done.stderr)
+    assert "It is a lower bound" in words(done.stderr)
 
 
 @pytest.mark.parametrize(
