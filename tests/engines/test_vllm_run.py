@@ -162,7 +162,8 @@ def test_a_killed_server_returns_in_its_quota_past_its_orphan(simulate, llama, r
     try:
         eventually(serving)
         before, orphan = quota_named(node, "chat"), engine_core()
-        (server,) = psutil.Process(run.pid).children()
+        server = psutil.Process(orphan).parent()
+        assert server.ppid() == run.pid
         os.kill(orphan, signal.SIGSTOP)  # A hung engine neither sees its parent go nor heeds TERM.
         server.kill()
         killed = time.monotonic()
