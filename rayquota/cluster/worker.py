@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
 import json
 import os
@@ -97,14 +98,17 @@ class _Hook:
             private.retire_worker()
 
     def _give_back(self) -> None:
-        """Hold as little as can be, for as long as Ray keeps this finished worker."""
-        if torch := sys.modules.get("torch"):
+        """Free what this finished worker's exit would have, since Ray is putting that off."""
+        if torch := sys.modules.get("torch"):  # Its VMM and pool memory would survive a reset.
             gc.collect()
             with contextlib.suppress(RuntimeError):  # The task may have broken its context.
                 torch.cuda.empty_cache()
+        _reset_contexts()
         record = report.usage()
-        if self._quota and record and record["kind"] == "task" and len(record["members"]) == 1:
-            self._quota.shrink_to_use()
+        if self._quota and record and record["kind"] == "task":
+            holders = {member["pid"] for member in record["members"] if member["cards"]}
+            if holders <= {os.getpid()}:
+                self._quota.shrink_to_use()
 
     def _choose(self, context: Any, ids: list[str]) -> _Wanted | None:
         """The innermost of its group's quota, its own and the job's."""
@@ -170,6 +174,15 @@ class _Hook:
             self._quota.bind(rank=wanted.rank)
             self._wanted = wanted
             metrics.start()
+
+
+def _reset_contexts() -> None:
+    cuda, count, active = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_int()
+    cuda.cuDeviceGetCount(ctypes.byref(count))
+    for card in range(count.value):
+        cuda.cuDevicePrimaryCtxGetState(card, ctypes.byref(ctypes.c_uint()), ctypes.byref(active))
+        if active:
+            cuda.cuDevicePrimaryCtxReset_v2(card)
 
 
 def _with_verdict(traceback: str) -> str:

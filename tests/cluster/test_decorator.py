@@ -1,6 +1,7 @@
 """`@rayquota.remote` and `rayquota.options`, on one node with two cards."""
 
 import asyncio
+import multiprocessing
 import os
 import signal
 import threading
@@ -25,6 +26,7 @@ from harness import eventually
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 import rayquota
+from rayquota import table
 
 
 @pytest.fixture(scope="module")
@@ -183,14 +185,17 @@ def test_a_worker_that_ray_keeps_for_its_objects_gives_back_what_it_no_longer_us
     def produce():
         import torch
 
-        torch.empty(40 * GiB, dtype=torch.uint8, device="cuda")  # stays in torch's cache
+        tenants.model = torch.empty(20 * GiB, dtype=torch.uint8, device="cuda")
+        torch.empty(20 * GiB, dtype=torch.uint8, device="cuda")  # stays in torch's cache
+        multiprocessing.get_context("spawn").Lock()  # leaves Python's resource tracker running
         return os.getpid(), [ray.put("kept")]
 
     owner, (kept,) = get(produce.remote())
-    actors = [keep(Limited.options(gpu_memory="47GiB").remote()) for _ in range(2)]
-    assert all(run(actor, tenants.take, 46 * GiB) for actor in actors)
+    actors = [keep(Limited.options(gpu_memory="48GiB").remote()) for _ in range(2)]
+    assert all(run(actor, tenants.take, 47 * GiB) for actor in actors)
     (quota,) = (quota for quota in quotas() if quota["members"][0]["pid"] == owner)
-    assert quota["cards"][0]["limit"] == quota["cards"][0]["used"] < GiB
+    assert (quota["cards"][0]["limit"], len(quota["members"])) == (0, 2)
+    assert "produce" in table.render(rayquota.status(), 80)
     assert get(kept) == "kept"
 
 

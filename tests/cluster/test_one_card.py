@@ -83,3 +83,18 @@ def test_death_gives_the_memory_back(keep, how):
     else:
         os.kill(run(actor, os.getpid), signal.SIGKILL)
     eventually(lambda: not quotas())
+
+
+def test_a_finished_worker_that_owns_an_object_leaves_the_card(keep):
+    @rayquota.remote(gpu_memory="4GiB", max_retries=0)
+    def produce():
+        import torch
+
+        tenants.model = torch.empty(GiB, dtype=torch.uint8, device="cuda")
+        return [ray.put("kept")]
+
+    (kept,) = get(produce.remote())
+    eventually(lambda: [quota["cards"][0]["limit"] for quota in quotas()] == [0])
+    assert get(kept) == "kept"
+    del kept
+    eventually(lambda: not quotas())
