@@ -18,6 +18,16 @@ both_ways = pytest.mark.parametrize("run", [LIMITED, ("run", "--observe")], ids=
 DRIVER = "from rayquota.doctor.driver import Driver; cu = Driver(); cu.use()\n"
 
 
+@pytest.fixture(autouse=True)
+def signals_not_ignored():
+    """Under nohup, or in the background of a script, commands would inherit these as ignored."""
+    numbers = signal.SIGHUP, signal.SIGINT
+    before = [signal.signal(number, signal.default_int_handler) for number in numbers]
+    yield
+    for number, handler in zip(numbers, before, strict=True):
+        signal.signal(number, handler)
+
+
 def python(source):
     return sys.executable, "-c", source
 
