@@ -13,10 +13,11 @@ import ray
 from cluster import tenants
 from cluster.helpers import IMPORTS, Limited, Plain, get, on, python, quotas, run
 from cluster.tenants import GiB
-from harness import eventually
+from harness import DEADLINE, eventually
 from ray.job_submission import JobSubmissionClient
 
 import rayquota
+from rayquota.cluster import seating
 
 UNMODIFIED = """
 import ray
@@ -84,13 +85,21 @@ def test_fractions_are_enforced_and_no_gpu_gets_none(cluster, init):
     assert [get(task.options(num_gpus=n).remote()) for n in (0.125, 0.5)] == [[6 * GiB], [24 * GiB]]
 
 
+def leave_room_only_on(card):
+    groups = [ray.util.placement_group([{"GPU": 0.6}]) for _ in range(2)]
+    assert all(group.wait(DEADLINE) for group in groups)
+    (group,) = (group for group in groups if seating._cards_of(group) == [str(card)])
+    ray.util.remove_placement_group(group)
+
+
 @pytest.mark.parametrize("job", [{"gpu_memory": "10GiB"}, {"fractions": True}])
 def test_tasks_that_change_card_need_no_retries(cluster, init, job):
     init(rayquota.runtime_env(**job))
     task = ray.remote(lambda: tenants.card()).options(num_gpus=0.6, max_retries=0)
-    first = get(task.remote())
-    assert ray.util.placement_group([{"GPU": 0.6}]).wait(60)
-    assert [first, get(task.remote())] == cluster.nodes[1].simulator.uuids
+    uuids = cluster.nodes[1].simulator.uuids
+    other = 1 - uuids.index(get(task.remote()))
+    leave_room_only_on(other)
+    assert get(task.remote()) == uuids[other]
 
 
 def test_a_worker_handed_another_card_exits_rather_than_use_the_old_one(
@@ -99,16 +108,20 @@ def test_a_worker_handed_another_card_exits_rather_than_use_the_old_one(
     def start_cuda_when_idle():
         while not (tmp_path / "idle").exists():
             time.sleep(0.01)
-        (tmp_path / tenants.card()).touch()
+        tenants.card()
+        (tmp_path / "started").touch()
+
+    def first():
+        threading.Thread(target=start_cuda_when_idle).start()
+        return int(ray.get_runtime_context().get_accelerator_ids()["GPU"][0])
 
     init(rayquota.runtime_env("10GiB"))
     task = ray.remote(num_gpus=0.6, max_calls=0)(lambda function: function())
-    get(task.remote(lambda: threading.Thread(target=start_cuda_when_idle).start()))
+    other = 1 - get(task.remote(first))
     (tmp_path / "idle").touch()
-    first, second = cluster.nodes[1].simulator.uuids
-    eventually((tmp_path / first).exists)
-    assert ray.util.placement_group([{"GPU": 0.6}]).wait(60)
-    assert get(task.remote(tenants.card)) == second
+    eventually((tmp_path / "started").exists)
+    leave_room_only_on(other)
+    assert get(task.remote(tenants.card)) == cluster.nodes[1].simulator.uuids[other]
     eventually(lambda: told("gave it another card"))
 
 
