@@ -27,7 +27,8 @@ def test_example(cluster, example, tmp_path):
     environment = {**cluster.nodes[0].environment, "RAY_DEDUP_LOGS": "0"}
     environment["RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S"] = str(DEADLINE)
     done = python(ROOT / "examples" / f"{example}.py", env=environment, cwd=tmp_path)
-    said = done.stdout + done.stderr  # Ray 2.52's Train sends what workers print to the second.
+    # Train logs what its workers print, and on Ray 2.52 only logs it.
+    said = done.stderr if example == "train" else done.stdout
     for line in EXPECTED[example]:
         assert said.count(line) == EXPECTED[example].count(line), said
 
