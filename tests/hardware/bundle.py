@@ -1,6 +1,6 @@
 """Packs what `make gpu-check` needs on an offline machine: bundle.py OUTPUT PYTHON_VERSION.
 
-That is NVIDIA's headers, click, rich, and Ray with its hard dependencies, trimmed to stay small.
+That is NVIDIA's headers, click, rich, hypothesis, and a trimmed Ray with its hard dependencies.
 """
 
 import shutil
@@ -20,7 +20,7 @@ def main(output, python_version):
         site = Path(folder, "site")
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--target", site]
         pip += ["--only-binary=:all:", "--python-version", python_version]
-        subprocess.run([*pip, "ray", "click", "rich", *HEADERS], check=True)
+        subprocess.run([*pip, "ray", "click", "rich", "hypothesis", *HEADERS], check=True)
         for unused in UNUSED:
             shutil.rmtree(site / unused, ignore_errors=True)
         binaries = [path for name in BINARIES for path in site.rglob(name) if path.is_file()]
