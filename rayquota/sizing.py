@@ -71,8 +71,9 @@ def describe(record: QuotaRecord, inner: Sequence[QuotaRecord] = (), *, whole: b
 def _findings(
     observed: dict[str, QuotaRecord], inner: Sequence[QuotaRecord], whole: bool
 ) -> list[str]:
-    rows = [row for node, part in observed.items() for row in _rows(node, part)]
-    theirs = [row for part in inner for row in _rows(f'"{part["name"]}"', part)]
+    here = {card.uuid: card.index for card in node_cards()}
+    rows = [row for node, part in observed.items() for row in _rows(node, part, here)]
+    theirs = [row for part in inner for row in _rows(f'"{part["name"]}"', part, here)]
     if not rows + theirs:
         return ["It used no GPU memory."]
     busiest = dict(sorted(theirs, key=lambda row: row[1]["peak"]))  # of each name and card
@@ -86,9 +87,8 @@ def _findings(
     return [table, *(_advice([card for _, card in rows], whole) if rows else [])]
 
 
-def _rows(label: str, record: QuotaRecord) -> list[tuple[str, QuotaCard]]:
-    # A quota for another node has all of its cards, in order.
-    here = {card.uuid: card.index for card in node_cards()}
+def _rows(label: str, record: QuotaRecord, here: dict[str, int]) -> list[tuple[str, QuotaCard]]:
+    """A card is numbered as in `here`. Another node's quota has all of its cards, in order."""
     return [
         (printable(f"{label} GPU {here.get(card['uuid'], index)}".lstrip()), card)
         for index, card in enumerate(record["cards"])
